@@ -1,0 +1,155 @@
+// Each formula gets one loop, over dense arrays. Other layouts are staged through small buffers.
+#include <utility>
+
+#include "cpu/loops.h"
+#include "cpu/staging.h"
+
+namespace torch_polar::cpu::CPU_CAPABILITY {
+namespace {
+
+using math::flipsign;
+
+template <class T>
+using DenseLoop = void (*)(T* const* data, const T* signs, int64_t count);
+
+// The arrays of one call, read and written as the numbers that formulas take.
+template <class T>
+struct Arrays {
+  using V = Lanes<T>;
+  T* data[kMaxTensors];
+  V signs[kMaxTensors];
+
+  POLAR_INLINE V read(V*, int k, int64_t i, int64_t count) const {
+    return flipsign(load(data[k] + i, count), signs[k]);
+  }
+  POLAR_INLINE math::Polar<V> read(math::Polar<V>*, int k, int64_t i, int64_t count) const {
+    return {read(static_cast<V*>(nullptr), k, i, count),
+            read(static_cast<V*>(nullptr), k + 1, i, count)};
+  }
+  POLAR_INLINE math::Cart<V> read(math::Cart<V>*, int k, int64_t i, int64_t count) const {
+    const math::Cart<V> z = load_complex(data[k] + 2 * i, count);
+    return {z.real, flipsign(z.imag, signs[k])};
+  }
+
+  POLAR_INLINE void write(V x, int64_t i, int64_t count) const { store<T>(data[0] + i, x, count); }
+  POLAR_INLINE void write(math::Cart<V> z, int64_t i, int64_t count) const {
+    store_complex<T>(data[0] + 2 * i, z, count);
+  }
+  template <class Two>
+  POLAR_INLINE void write(Two two, int64_t i, int64_t count) const {
+    const auto [first, second] = two;
+    store<T>(data[0] + i, first, count);
+    store<T>(data[1] + i, second, count);
+  }
+};
+
+template <Op op, class T, class Result, class... Operands, size_t... kIndex>
+POLAR_INLINE void step(const Arrays<T>& arrays, int64_t i, int64_t count, Result (*)(Operands...),
+                       std::index_sequence<kIndex...>) {
+  arrays.write(Formula<op>::template apply<Lanes<T>>(arrays.read(
+                   static_cast<Operands*>(nullptr), signature_of(op).starts[kIndex], i, count)...),
+               i, count);
+}
+
+// The hardware prefetches for loads much better than for stores. Asking for the lines of the result
+// ahead of time makes a loop that runs out of the L2 cache up to 1.7 times as fast.
+template <Op op, class T>
+POLAR_INLINE void prefetch_outputs(const Arrays<T>& arrays, int64_t i) {
+  if constexpr (kLanes<T> > 1) {
+    constexpr uintptr_t kAhead = 1024, kLine = 64, kWidth = signature_of(op).is_complex[0] ? 2 : 1;
+    for (int k = 0; k < signature_of(op).outputs; ++k) {
+      const uintptr_t ahead = reinterpret_cast<uintptr_t>(arrays.data[k] + kWidth * i) + kAhead;
+      for (uintptr_t byte = 0; byte < kWidth * sizeof(Lanes<T>); byte += kLine) {
+        __builtin_prefetch(reinterpret_cast<const void*>(ahead + byte), /*for writing*/ 1);
+      }
+    }
+  }
+}
+
+template <Op op, class T>
+void dense_loop(T* const* data, const T* signs, int64_t count) {
+  constexpr typename Formula<op>::template Function<Lanes<T>>* kType = nullptr;
+  constexpr std::make_index_sequence<signature_of(op).operands> kOperands;
+  Arrays<T> arrays;
+  for (int k = 0; k < signature_of(op).tensors; ++k) {
+    arrays.data[k] = data[k];
+    arrays.signs[k] = Lanes<T>(signs[k]);
+  }
+  int64_t i = 0;
+  for (; i + kLanes<T> <= count; i += kLanes<T>) {
+    prefetch_outputs<op>(arrays, i);
+    step<op>(arrays, i, kLanes<T>, kType, kOperands);
+  }
+  if constexpr (kLanes<T> > 1) {
+    if (i < count) step<op>(arrays, i, count - i, kType, kOperands);
+  }
+}
+
+#define POLAR_DENSE_LOOP(name, formula, wide) dense_loop<Op::name, T>,
+template <class T>
+constexpr DenseLoop<T> kDenseLoops[] = {TORCH_POLAR_PRIMITIVES(POLAR_DENSE_LOOP)};
+#undef POLAR_DENSE_LOOP
+
+constexpr int64_t kBlock = 512;       // Numbers staged at a time: all buffers fit the L1 cache.
+constexpr int64_t kShortRow = 48;     // Rows shorter than this are packed together.
+constexpr int64_t kTileColumns = 32;  // A transposed operand is read whole cache lines at a time.
+
+template <class T>
+void strided_loop(const Pointwise& job, char* const* data, const int64_t* strides, int64_t columns,
+                  int64_t rows) {
+  const Signature& signature = signature_of(job.op);
+  const DenseLoop<T> loop = kDenseLoops<T>[static_cast<int>(job.op)];
+  const int tensors = signature.tensors;
+  const int64_t* row_strides = strides + tensors;
+
+  T signs[kMaxTensors];
+  int64_t widths[kMaxTensors];
+  bool dense_rows[kMaxTensors], all_dense = true, transposed = false;
+  for (int k = 0; k < tensors; ++k) {
+    signs[k] = job.negated[k] ? -1 : 1;
+    widths[k] = signature.is_complex[k] ? 2 : 1;
+    dense_rows[k] = job.types[k] == c10::CppTypeToScalarType<T>::value &&
+                    strides[k] == widths[k] * static_cast<int64_t>(sizeof(T));
+    all_dense &= dense_rows[k];
+    transposed |= rows > 1 && row_strides[k] != 0 && row_strides[k] < strides[k];
+  }
+  const int64_t block_columns = std::min(columns, transposed  ? kTileColumns
+                                                  : all_dense ? columns
+                                                              : kBlock);
+  const int64_t block_rows = transposed || columns < kShortRow ? kBlock / block_columns : 1;
+
+  alignas(64) T buffers[kMaxTensors][2 * kBlock];
+  Block held[kMaxTensors] = {};
+  for (int64_t row = 0; row < rows; row += block_rows) {
+    for (int64_t column = 0; column < columns; column += block_columns) {
+      const int64_t height = std::min(block_rows, rows - row);
+      const int64_t length = std::min(block_columns, columns - column);
+      T* arrays[kMaxTensors];
+      for (int k = 0; k < tensors; ++k) {
+        char* start = data[k] + row * row_strides[k] + column * strides[k];
+        if (dense_rows[k] && (height == 1 || row_strides[k] == length * strides[k])) {
+          arrays[k] = reinterpret_cast<T*>(start);
+          continue;
+        }
+        arrays[k] = buffers[k];
+        // A broadcast operand is often in its buffer already.
+        if (held[k].data == start && held[k].columns == length && held[k].rows >= height) continue;
+        held[k] = {start, job.types[k], widths[k], length, strides[k], height, row_strides[k]};
+        if (k >= signature.outputs) gather(held[k], buffers[k]);
+      }
+      loop(arrays, signs, height * length);
+      for (int k = 0; k < signature.outputs; ++k) {
+        if (arrays[k] == buffers[k]) scatter(held[k], buffers[k]);
+      }
+    }
+  }
+}
+
+}  // namespace
+
+void pointwise_loop(const Pointwise& job, char* const* data, const int64_t* strides,
+                    int64_t columns, int64_t rows) {
+  (job.in_double ? strided_loop<double> : strided_loop<float>)(job, data, strides, columns, rows);
+}
+
+}  // namespace torch_polar::cpu::CPU_CAPABILITY

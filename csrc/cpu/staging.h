@@ -1,0 +1,122 @@
+// Copies between a strided block of any real type and a dense buffer of the type computed in.
+// This is how every layout and dtype comes to run the same vector code, with the same bits.
+#pragma once
+
+#include <c10/core/ScalarType.h>
+
+#include <algorithm>
+
+#include "cpu/vector.h"
+
+namespace torch_polar::cpu::CPU_CAPABILITY {
+namespace {
+
+// `rows` by `columns` numbers of `width` components each. Strides are in bytes.
+struct Block {
+  char* data;
+  c10::ScalarType type;
+  int64_t width, columns, column_stride, rows = 1, row_stride = 0;
+};
+
+template <class To, class From>
+POLAR_INLINE void convert_run(To* __restrict to, const From* __restrict from, int64_t count) {
+  int64_t i = 0;
+#ifdef POLAR_HAS_VECTORS
+  constexpr int64_t kStep = kLanes<float>;
+  if constexpr (std::is_same_v<From, c10::Half> && std::is_same_v<To, float>) {
+    for (; i + kStep <= count; i += kStep) {
+      at::vec::Vectorized<float> x;
+      at::vec::load_fp32_from_fp16(from + i, x);
+      x.store(to + i);
+    }
+  } else if constexpr (std::is_same_v<From, float> && std::is_same_v<To, c10::Half>) {
+    for (; i + 2 * kStep <= count; i += 2 * kStep) {
+      at::vec::convert_float_half(load(from + i).raw, load(from + i + kStep).raw).store(to + i);
+    }
+  }
+#endif
+  for (; i < count; ++i) to[i] = static_cast<To>(from[i]);
+}
+
+// Copies block to buffer or, if kOut, buffer to block.
+template <bool kOut, int kWidth, class Stored, class T>
+void transfer(const Block block, T* __restrict buffer) {
+  const auto at = [&](int64_t row, int64_t column) {
+    return reinterpret_cast<Stored*>(block.data + row * block.row_stride +
+                                     column * block.column_stride);
+  };
+  const auto move = [&](int64_t row, int64_t column) {
+    T* dense = buffer + (row * block.columns + column) * kWidth;
+    for (int k = 0; k < kWidth; ++k) {
+      if constexpr (kOut)
+        at(row, column)[k] = static_cast<Stored>(dense[k]);
+      else
+        dense[k] = static_cast<T>(at(row, column)[k]);
+    }
+  };
+  const bool rows_are_nearer = block.row_stride != 0 && block.row_stride < block.column_stride;
+  if (block.rows > 1 && (rows_are_nearer || block.columns < 8)) {
+    for (int64_t column = 0; column < block.columns; ++column) {
+      for (int64_t row = 0; row < block.rows; ++row) move(row, column);
+    }
+    return;
+  }
+  for (int64_t row = 0; row < block.rows; ++row) {
+    T* dense = buffer + row * block.columns * kWidth;
+    if (block.column_stride == kWidth * sizeof(Stored)) {
+      if constexpr (kOut)
+        convert_run(at(row, 0), dense, block.columns * kWidth);
+      else
+        convert_run(dense, at(row, 0), block.columns * kWidth);
+    } else if (!kOut && block.column_stride == 0) {
+      const T parts[] = {static_cast<T>(at(row, 0)[0]), static_cast<T>(at(row, 0)[kWidth - 1])};
+      for (int64_t column = 0; column < block.columns; ++column) {
+        for (int k = 0; k < kWidth; ++k) dense[column * kWidth + k] = parts[k];
+      }
+    } else {
+      for (int64_t column = 0; column < block.columns; ++column) move(row, column);
+    }
+  }
+}
+
+template <bool kOut, class Stored, class T>
+void transfer_floating(const Block& block, T* buffer) {
+  if (block.width == 2) return transfer<kOut, 2, Stored>(block, buffer);
+  transfer<kOut, 1, Stored>(block, buffer);
+}
+
+// The ops admit no other types than these.
+template <class T>
+void gather(const Block& block, T* buffer) {
+  switch (block.type) {
+    case c10::kFloat:
+      return transfer_floating<false, float>(block, buffer);
+    case c10::kDouble:
+      return transfer_floating<false, double>(block, buffer);
+    case c10::kHalf:
+      return transfer_floating<false, c10::Half>(block, buffer);
+    case c10::kBFloat16:
+      return transfer<false, 1, c10::BFloat16>(block, buffer);
+    case c10::kLong:
+      return transfer<false, 1, int64_t>(block, buffer);
+    case c10::kInt:
+      return transfer<false, 1, int32_t>(block, buffer);
+    default:
+      return transfer<false, 1, uint8_t>(block, buffer);  // And bool.
+  }
+}
+
+template <class T>
+void scatter(const Block& block, T* buffer) {
+  switch (block.type) {
+    case c10::kFloat:
+      return transfer_floating<true, float>(block, buffer);
+    case c10::kDouble:
+      return transfer_floating<true, double>(block, buffer);
+    default:
+      return transfer_floating<true, c10::Half>(block, buffer);
+  }
+}
+
+}  // namespace
+}  // namespace torch_polar::cpu::CPU_CAPABILITY

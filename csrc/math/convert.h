@@ -1,0 +1,118 @@
+// Into and out of polar form.
+#pragma once
+
+#include "math/phase.h"
+
+namespace torch_polar::math {
+
+template <class V>
+POLAR_INLINE Cart<V> cart(Polar<V> z) {
+  const Cart<V> unit = phasor(z.phase);
+  Cart<V> out{z.magnitude * unit.real, z.magnitude * unit.imag};
+  if (C10_UNLIKELY(any(is_nan(out)))) {
+    // An infinity on an axis has no other part, and a lost phase leaves 0 and inf what they are.
+    const auto infinite = z.magnitude == V(kInfinity);
+    const auto lost = is_nan(z.phase);
+    out.real = select(infinite && unit.real == V(0), unit.real, out.real);
+    out.imag = select(infinite && unit.imag == V(0), unit.imag, out.imag);
+    out.real = select(lost && infinite, z.magnitude, out.real);
+    out = select(lost && z.magnitude == V(0), Cart<V>{V(0), V(0)}, out);
+  }
+  return out;
+}
+
+template <class V>
+POLAR_INLINE V real(Polar<V> z) {
+  return cart(z).real;
+}
+
+template <class V>
+POLAR_INLINE V imag(Polar<V> z) {
+  return cart(z).imag;
+}
+
+// One division serves both the modulus and the arctangent, and keeps squares from overflowing.
+template <class V>
+POLAR_INLINE Polar<V> to_polar(Cart<V> z) {
+  const V x = abs(z.real), y = abs(z.imag);
+  const auto steep = y > x;
+  const V large = select(steep, y, x), small = select(steep, x, y);
+  V slope = small / large;
+  V magnitude = large * sqrt(mad(slope, slope, V(1)));
+  if (C10_UNLIKELY(any(is_nan(slope)))) {
+    const V infinity(kInfinity);
+    const auto zero = x == V(0) && y == V(0);
+    slope = select(zero, V(0), select(x == infinity && y == infinity, V(1), slope));
+    magnitude = select(zero, V(0), select(x == infinity || y == infinity, infinity, magnitude));
+  }
+  V phase = arctangent(slope);
+  phase = select(steep, V(0.5) - phase, phase);
+  phase = select(sign_bit(z.real), V(1) - phase, phase);
+  return {magnitude, flipsign(phase, z.imag)};
+}
+
+template <class V>
+POLAR_INLINE Polar<V> from_real(V x) {
+  return {abs(x), select(sign_bit(x), V(1), V(0))};
+}
+
+// The phase of an angle in radians, half a turn further where `flipped`; NaN unless it is finite.
+template <class V, class Mask>
+POLAR_INLINE V phase_of(V angle, Mask flipped) {
+  // 1/pi in three parts, each rounded down so that a zero angle keeps its sign.
+  const V first(kIsDouble<V> ? 0x1.45f306dc9c882p-2 : 0x1.45f306p-2);
+  const V second(kIsDouble<V> ? 0x1.4a7f09d5f47d4p-55 : 0x1.b9391p-27);
+  const V third(kIsDouble<V> ? 0x1.a6ee06db14accp-108 : 0x1.529fc2p-53);
+  // Reducing about the nearest axis leaves a remainder whose sign is right however small it is,
+  // and that sign decides the side of the cut.
+  const V half_turns = whole(angle * first);
+  const V rest = fma(angle, third, fma(angle, second, fma(angle, first, -half_turns)));
+  const auto odd = nearest(half_turns * V(0.5)) * V(2) != half_turns;
+  V phase = select(odd != flipped, rest - copysign(V(1), rest), rest);
+  // Beyond this, angle * first can miss the nearest integer by too much.
+  const auto huge = abs(angle) > V(kIsDouble<V> ? 0x1p52 : 0x1p23);
+  if (C10_UNLIKELY(any(huge))) {
+    const V exact = to_polar(Cart<V>{cos(angle), sin(angle)}).phase;
+    phase = select(huge, select(flipped, opposite(exact), exact), phase);
+  }
+  return phase;
+}
+
+template <class V>
+POLAR_INLINE V phase_of(V angle) {
+  return phase_of(angle, V(0) != V(0));
+}
+
+template <class V>
+POLAR_INLINE Polar<V> polar(V radius, V angle) {
+  const V phase = phase_of(angle, sign_bit(radius));
+  return {select(is_nan(phase), phase, abs(radius)), phase};
+}
+
+// The phase that cart(z) has: that of a zero is all in the signs of its parts.
+template <class V>
+POLAR_INLINE V visible_phase(Polar<V> z) {
+  const auto degenerate = !(z.magnitude > V(0));
+  if (C10_LIKELY(!any(degenerate))) return z.phase;
+  const V on_axis = copysign(select(abs(z.phase) > V(0.5), V(1), V(0)), z.phase);
+  return select(degenerate, select(is_nan(z.magnitude), z.magnitude, on_axis), z.phase);
+}
+
+template <class V>
+POLAR_INLINE V angle(Polar<V> z) {
+  return visible_phase(z) * V(kPi);
+}
+
+template <class V>
+POLAR_INLINE auto identical(V a, V b) {
+  return a == b && copysign(V(1), a) == copysign(V(1), b);
+}
+
+// What z holds once an op has turned its cartesian value from `before` into `after`.
+template <class V>
+POLAR_INLINE Polar<V> rewrite(Polar<V> z, Cart<V> before, Cart<V> after) {
+  const auto kept = identical(before.real, after.real) && identical(before.imag, after.imag);
+  return any(!kept) ? select(kept, z, to_polar(after)) : z;
+}
+
+}  // namespace torch_polar::math

@@ -1,0 +1,35 @@
+import pytest
+import torch
+from hypothesis import settings
+
+import torch_polar
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--full", action="store_true", help="run every sample of every op in op_db")
+
+
+def pytest_report_header():
+    kernels = torch_polar.cpu_capability() if torch_polar.kernels.native else "portable twins"
+    return f"torch {torch.__version__}, {kernels}"
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    torch.manual_seed(0)
+
+
+NO_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=NO_GPU)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(params=[torch.complex64, torch.complex128], ids=["complex64", "complex128"])
+def dtype(request):
+    return request.param

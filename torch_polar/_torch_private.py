@@ -1,0 +1,159 @@
+"""Every private torch API that the package uses, so that a new release of torch breaks one file."""
+
+import types
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+import torch.utils._pytree as pytree
+from torch import Tensor
+from torch._C import DispatchKey, DispatchKeySet
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+
+_T = TypeVar("_T", bound=Tensor)
+
+Op = torch._ops.OpOverload
+TensorBase = torch._C.TensorBase
+TRACING_TYPES = (FakeTensor, FunctionalTensor)
+
+no_torch_function = torch._C.DisableTorchFunctionSubclass
+torch_function_enabled = torch._C._is_torch_function_enabled
+current_autograd_node = torch._C._current_autograd_node
+has_compatible_shallow_copy_type = torch.ops.aten._has_compatible_shallow_copy_type.default
+forbid_data_access = torch._C._set_throw_on_mutable_data_ptr
+set_conj = torch._C._set_conj
+set_neg = torch._C._set_neg
+share_storage = torch._functionalize_unsafe_set  # type: ignore[attr-defined]
+tree_leaves = pytree.tree_leaves
+tree_map_only = pytree.tree_map_only
+
+
+def make_wrapper(
+    cls: type[_T],
+    geometry: tuple[Sequence[int], Sequence[int], int],
+    dtype: torch.dtype,
+    device: torch.device,
+) -> _T:
+    sizes, strides, offset = geometry
+    return Tensor._make_wrapper_subclass(cls, sizes, strides, offset, dtype=dtype, device=device)  # type: ignore[return-value]
+
+
+def storage_id(tensor: Tensor) -> int:
+    return torch._C._storage_address(tensor)  # type: ignore[attr-defined, no-any-return]
+
+
+def is_parameter(tensor: Tensor) -> bool:
+    return getattr(tensor, "_is_param", False)
+
+
+_LAZY_KEYS = (
+    DispatchKeySet(DispatchKey.Conjugate)
+    | DispatchKeySet(DispatchKey.Negative)
+    | DispatchKeySet(DispatchKey.ZeroTensor)
+)
+
+
+def _keys_enabled(keys: DispatchKeySet) -> AbstractContextManager[None]:
+    return torch._C._ForceDispatchKeyGuard(  # type: ignore[no-any-return]
+        torch._C._dispatch_tls_local_include_set(),
+        torch._C._dispatch_tls_local_exclude_set() - keys,
+    )
+
+
+def lazy_bits_enabled() -> AbstractContextManager[None]:
+    """Inside __torch_dispatch__ torch ignores the conj, neg and zero bits; its kernels need them."""
+    return _keys_enabled(_LAZY_KEYS)
+
+
+def inference_mode_set_to(enabled: bool) -> AbstractContextManager[None]:
+    return torch._C._InferenceMode(enabled)  # type: ignore[return-value]
+
+
+class Argument(NamedTuple):
+    name: str
+    type: str
+    is_written: bool
+    is_out: bool
+
+
+def arguments_of(op: Op) -> list[Argument]:
+    return [
+        Argument(a.name, str(a.type), a.alias_info is not None and a.alias_info.is_write, a.is_out)
+        for a in op._schema.arguments
+    ]
+
+
+def name_of(op: Op) -> str:
+    """Without namespace or overload."""
+    return op._opname
+
+
+def is_composite(op: Op) -> bool:
+    """Whether torch defines the op only in terms of other ops."""
+    has = torch._C._dispatch_has_kernel_for_dispatch_key
+    name = op.name()
+    return (
+        torch._C._dispatch_has_kernel(name)
+        and has(name, DispatchKey.CompositeImplicitAutograd)
+        and not has(name, DispatchKey.CPU)
+    )
+
+
+def decompose(op: Op, *args: Any, **kwargs: Any) -> Any:
+    """Runs the definition that eager mode uses, not one that Python has for tracing."""
+    with _keys_enabled(_LAZY_KEYS | DispatchKeySet(DispatchKey.ADInplaceOrView)):
+        return op._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def is_transforming() -> bool:
+    """Whether torch.func or forward-mode AD is at work."""
+    return (
+        torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+    )
+
+
+def is_batched(tensor: Tensor) -> bool:
+    """Whether it stands for a batch: under torch.func, or under `is_grads_batched`."""
+    functorch = torch._C._functorch
+    return functorch.is_functorch_wrapped_tensor(tensor) or functorch.is_legacy_batchedtensor(
+        tensor
+    )
+
+
+def unwrap_transforms(tensor: Tensor) -> Tensor:
+    while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    return tensor
+
+
+def past_torch_function(function: Any) -> Callable[..., Any]:
+    """A Python function of torch's that skips its own __torch_function__ check, and only that."""
+    checks = dict.fromkeys(("has_torch_function", "has_torch_function_unary"), lambda _: False)
+    copy = types.FunctionType(
+        function.__code__, function.__globals__ | checks, function.__name__, function.__defaults__
+    )
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
+
+
+def describe_tensor(tensor: Tensor, prefix: str, fields: dict[str, Tensor]) -> str:
+    """A repr in torch's style and print options, which shows each field in place of the data."""
+    indent = len(prefix) + 1
+    body = (",\n" + " " * indent).join(
+        f"{name}{torch._tensor_str._tensor_str(values, indent + len(name))}"
+        for name, values in fields.items()
+    )
+    notes = []
+    if tensor.numel() == 0 and tensor.dim() != 1:
+        notes.append(f"size={tuple(tensor.shape)}")
+    if tensor.device.type != "cpu":
+        notes.append(f"device='{tensor.device}'")
+    if tensor.dtype.to_real() != torch.get_default_dtype():
+        notes.append(f"dtype={tensor.dtype}")
+    if tensor.grad_fn is not None:
+        notes.append(f"grad_fn=<{tensor.grad_fn.name().rsplit('::')[-1]}>")
+    elif tensor.requires_grad:
+        notes.append("requires_grad=True")
+    return torch._tensor_str._add_suffixes(f"{prefix}({body}", notes, indent, False)  # type: ignore[no-any-return]

@@ -1,0 +1,141 @@
+"""What every op without a rule does: convert, run torch's own op, and return plain tensors."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_polar import _torch_private as private
+from torch_polar import conversions
+from torch_polar._torch_private import Op
+from torch_polar.dispatch.staging import Staging
+from torch_polar.kernels import pointwise
+from torch_polar.tensors import PlanarTensor, PolarTensor
+
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+
+_WIDER = {torch.float16: torch.float32, torch.complex32: torch.complex64}
+_NARROWER = {wide: narrow for narrow, wide in _WIDER.items()}
+
+
+def tensors_in(*values: Any) -> Iterator[Tensor]:
+    for value in values:
+        if isinstance(value, Tensor):
+            yield value
+        elif isinstance(value, list | tuple):
+            yield from tensors_in(*value)
+
+
+def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
+    """An op's arguments and results nest only in lists and tuples, so pytree's cost is needless."""
+    if isinstance(value, Tensor):
+        return function(value)
+    if type(value) in (list, tuple):
+        return type(value)([map_tensors(function, item) for item in value])
+    if type(value) is dict:
+        return {key: map_tensors(function, item) for key, item in value.items()}
+    return value
+
+
+def read(name: str, tensor: Tensor) -> Tensor:
+    """Any tensor as a plain one, on behalf of the op with this name."""
+    if not isinstance(tensor, PlanarTensor):
+        return tensor
+    if conversions.trackers:
+        conversions.record(name, tensor._phase.numel())
+    return tensor._plain()
+
+
+@functools.cache
+def _written_arguments(op: Op) -> list[tuple[int, str]]:
+    written = [(i, a.name) for i, a in enumerate(private.arguments_of(op)) if a.is_written]
+    # Batch normalisation updates its running statistics without saying so.
+    statistics = ("running_mean", "running_var") if "batch_norm" in private.name_of(op) else ()
+    undeclared = [
+        (i, a.name) for i, a in enumerate(private.arguments_of(op)) if a.name in statistics
+    ]
+    return sorted({*written, *undeclared})
+
+
+def written_by(op: Op, args: Args, kwargs: Kwargs) -> list[Tensor]:
+    return list(
+        tensors_in(
+            *(args[i] if i < len(args) else kwargs.get(name) for i, name in _written_arguments(op))
+        )
+    )
+
+
+def _stays_half(tensors: list[Tensor], kwargs: Kwargs) -> bool:
+    """Whether torch, if it had the kernel, would return half precision for these arguments."""
+    deciding = [t for t in tensors if t.dim() and (t.is_complex() or t.is_floating_point())]
+    dtypes = (
+        {t.dtype for t in deciding or tensors} if kwargs.get("dtype") is None else {kwargs["dtype"]}
+    )
+    return dtypes.isdisjoint(_NARROWER)
+
+
+class Conversion:
+    """One call of an op on plain stand-ins for its arguments.
+
+    Half precision is computed in single, as few of torch's kernels take complex32.
+    """
+
+    def __init__(self, op: Op, args: Args, kwargs: Kwargs, written: list[Tensor]) -> None:
+        self._name = private.name_of(op)
+        self._written = written
+        tensors = list(tensors_in(*args, *kwargs.values()))
+        planar = [t for t in tensors if isinstance(t, PlanarTensor)]
+        self._staging = Staging(
+            self._name, [t for t in written if isinstance(t, PlanarTensor)], planar
+        )
+        self._stand_ins = self._staging.stand_ins
+        self._widens = any(
+            t.dtype == torch.complex32 or (t.dtype == torch.float16 and id(t) in self._stand_ins)
+            for t in planar
+        )
+        self._narrows = self._widens and _stays_half(tensors, kwargs)
+        if self._widens and kwargs.get("dtype") in _WIDER:
+            kwargs = kwargs | {"dtype": _WIDER[kwargs["dtype"]]}
+        self.result = op(*map_tensors(self._stand_in, args), **map_tensors(self._stand_in, kwargs))
+
+    def _stand_in(self, tensor: Tensor) -> Tensor:
+        if id(tensor) not in self._stand_ins:
+            if not self._widens or tensor.dtype not in _WIDER:
+                stand_in = read(self._name, tensor)
+            elif isinstance(tensor, PolarTensor):
+                conversions.record(self._name, tensor.numel())
+                stand_in = pointwise.cart(tensor._planes(), dtype=torch.float32)
+            else:
+                stand_in = read(self._name, tensor).to(_WIDER[tensor.dtype])
+            self._stand_ins[id(tensor)] = stand_in
+        return self._stand_ins[id(tensor)]
+
+    def commit(self, keep_unchanged: bool = True) -> Any:
+        """Writes back what the op wrote, and returns its result in terms of the real arguments."""
+        self._staging.commit(keep_unchanged)
+        targets = {}
+        for target in self._written:
+            stand_in = self._stand_ins[id(target)]
+            targets[id(stand_in)] = target
+            if stand_in is not target and not isinstance(target, PlanarTensor):
+                (
+                    target if target.shape == stand_in.shape else target.resize_(stand_in.shape)
+                ).copy_(stand_in)
+
+        def restore(result: Tensor) -> Tensor:
+            if id(result) in targets:
+                return targets[id(result)]
+            return result.to(_NARROWER.get(result.dtype, result.dtype)) if self._narrows else result
+
+        return map_tensors(restore, self.result)
+
+
+def fall_back(op: Op, *args: Any, **kwargs: Any) -> Any:
+    with private.lazy_bits_enabled():
+        if _written_arguments(op) or any(t.dtype is torch.complex32 for t in tensors_in(*args)):
+            return Conversion(op, args, kwargs, written_by(op, args, kwargs)).commit()
+        plain = functools.partial(read, private.name_of(op))
+        return op(*map_tensors(plain, args), **map_tensors(plain, kwargs))

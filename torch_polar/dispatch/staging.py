@@ -1,0 +1,114 @@
+"""Lets one of torch's own ops write to polar tensors and real views, through plain stand-ins."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torch_polar import _torch_private as private
+from torch_polar import conversions
+from torch_polar.kernels import Planes, pointwise
+from torch_polar.tensors import PlanarTensor, RealView, geometry_of
+from torch_polar.tensors.real_view import span
+
+
+class _Write(NamedTuple):
+    target: PlanarTensor
+    planes: Planes
+    before: Tensor
+    after: Tensor
+
+
+def has_repeats(tensor: Tensor) -> bool:
+    """Whether it is expanded, which makes torch refuse most writes."""
+    return any(
+        stride == 0 and size > 1 for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
+    )
+
+
+def _without_repeats(plane: Tensor) -> Tensor:
+    sizes, strides, offset = geometry_of(plane)
+    sizes = [
+        min(size, 1) if stride == 0 else size for size, stride in zip(sizes, strides, strict=True)
+    ]
+    return plane.as_strided(sizes, strides, offset)
+
+
+def overwrite(planes: Planes, new: Iterable[Tensor]) -> None:
+    for plane, values in zip(planes, new, strict=True):
+        plane.copy_(values)
+
+
+class Staging:
+    """Nothing reaches the planes before `commit`, so an op that raises changes nothing.
+
+    Values are converted in float64 both ways, and an element that the op leaves alone keeps its
+    bits: otherwise the same small error would be added at each step of an optimiser.
+    """
+
+    def __init__(
+        self, name: str, written: list[PlanarTensor], arguments: list[PlanarTensor]
+    ) -> None:
+        self._name = name
+        self._written = {id(tensor) for tensor in written}
+        self._writes: list[_Write] = []
+        self.stand_ins: dict[int, Tensor] = {}
+        by_storage: dict[int, dict[int, PlanarTensor]] = defaultdict(dict)
+        for tensor in arguments:
+            by_storage[private.storage_id(tensor._phase)][id(tensor)] = tensor
+        for group in by_storage.values():
+            if not self._written.isdisjoint(group):
+                first, *others = group.values()
+                if others or has_repeats(first):
+                    self._stage_together([first, *others])
+                else:
+                    self._stage_alone(first)
+
+    def _read(self, planes: Planes) -> Tensor:
+        conversions.record(self._name, planes.phase.numel())
+        dtype = torch.promote_types(planes.phase.dtype, torch.float32)
+        return pointwise.cart_wide(planes, dtype=dtype)  # type: ignore[no-any-return]
+
+    def _add(self, write: _Write, stand_in: Tensor) -> None:
+        tensor = write.target
+        private.set_conj(stand_in, tensor.is_conj())
+        private.set_neg(stand_in, tensor.is_neg())
+        self.stand_ins[id(tensor)] = stand_in
+        if id(tensor) in self._written:
+            self._writes.append(write)
+
+    def _stage_alone(self, tensor: PlanarTensor) -> None:
+        before = tensor._arrange(self._read(tensor._stored()))
+        after = before.clone()
+        self._add(_Write(tensor, tensor._stored(), before, after), tensor._view_in(after).detach())
+
+    def _stage_together(self, tensors: list[PlanarTensor]) -> None:
+        """Lays the stand-ins out in one buffer, so that the op sees how they overlap."""
+        covers = [geometry_of(tensor._phase) for tensor in tensors]
+        start = min(cover.offset for cover in covers)
+        end = max(cover.offset + span(cover) for cover in covers)
+        buffer = None
+        for tensor in tensors:
+            planes = Planes(*map(_without_repeats, tensor._stored()))
+            before = self._read(planes)
+            buffer = before.new_empty(end - start) if buffer is None else buffer
+            sizes, strides, offset = geometry_of(planes.phase)
+            after = buffer.as_strided(sizes, strides, offset - start).copy_(before)
+            sizes, strides, offset = geometry_of(tensor)
+            if isinstance(tensor, RealView):
+                stand_in = torch.view_as_real(buffer).as_strided(sizes, strides, offset - 2 * start)
+            else:
+                stand_in = buffer.as_strided(sizes, strides, offset - start)
+            self._add(_Write(tensor, planes, before, after), stand_in)
+
+    def commit(self, keep_unchanged: bool = True) -> None:
+        for target, planes, before, after in self._writes:
+            stand_in, dtype = self.stand_ins[id(target)], planes.phase.dtype
+            if stand_in.shape != target.shape:  # The op resized its out= argument.
+                target.resize_(stand_in.shape).copy_(stand_in)
+            elif keep_unchanged:
+                overwrite(planes, pointwise.rewrite(planes, before, after, dtype=dtype))
+            else:
+                overwrite(planes, pointwise.to_polar(after, dtype=dtype))

@@ -1,0 +1,149 @@
+"""Ops that alias a tensor, change its sizes and strides in place, or ask about its storage."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_polar import _torch_private as private
+from torch_polar._torch_private import Op
+from torch_polar.dispatch.fallback import map_tensors
+from torch_polar.dispatch.registry import handler
+from torch_polar.tensors import PlanarTensor, PolarTensor, RealView, geometry_of
+
+aten = torch.ops.aten
+
+
+def _storage_size(tensor: Tensor) -> int:
+    """In elements of the tensor's own dtype."""
+    if not isinstance(tensor, PlanarTensor):
+        return tensor.untyped_storage().nbytes() // tensor.itemsize
+    return _storage_size(tensor._phase) * (2 if isinstance(tensor, RealView) else 1)
+
+
+def _outline(tensor: Tensor) -> Tensor:
+    """The plain tensor that this one would be, without data. Torch works out views on it."""
+    storage = torch.empty(_storage_size(tensor), dtype=tensor.dtype, device="meta")
+    outline = storage.as_strided(*geometry_of(tensor))
+    private.set_conj(outline, tensor.is_conj())
+    private.set_neg(outline, tensor.is_neg())
+    return outline
+
+
+def _fill_in(outline: Tensor, source: PlanarTensor) -> PlanarTensor:
+    if outline.dtype.to_real() != source._phase.dtype:
+        raise RuntimeError(
+            f"cannot view a polar tensor of {source._phase.dtype.to_complex()} as {outline.dtype}: it is "
+            "stored as magnitude and phase, so those bits do not exist. View torch_polar.cart(z) instead."
+        )
+    kind = PolarTensor if outline.is_complex() else RealView
+    return kind._over(source, geometry_of(outline))._with_bits(outline.is_conj(), outline.is_neg())
+
+
+@handler(aten.view_as_real.default, aten.view_as_complex.default, aten.view.dtype)
+def reinterpret(op: Op, tensor: PlanarTensor, *args: Any, **kwargs: Any) -> Any:
+    return map_tensors(lambda view: _fill_in(view, tensor), op(_outline(tensor), *args, **kwargs))
+
+
+@handler(aten._unsafe_view.default, aten.unsafe_split.Tensor, aten.unsafe_split_with_sizes.default)
+def view(op: Op, tensor: PlanarTensor, *args: Any, **kwargs: Any) -> Any:
+    """Also the handler of every op whose schema says that it is a view."""
+    if isinstance(tensor, RealView):
+        return reinterpret(op, tensor, *args, **kwargs)
+    bits = tensor.is_conj(), tensor.is_neg()
+    magnitude, phase = op(tensor._magnitude, *args, **kwargs), op(tensor._phase, *args, **kwargs)
+    if isinstance(magnitude, Tensor):
+        return PolarTensor._wrap((magnitude, phase), tensor)._with_bits(*bits)
+    return [
+        PolarTensor._wrap(planes, tensor)._with_bits(*bits)
+        for planes in zip(magnitude, phase, strict=True)
+    ]
+
+
+@handler(aten.alias.default, aten.detach.default, aten._conj.default, aten._neg_view.default)
+def alias(op: Op, tensor: PlanarTensor) -> PlanarTensor:
+    return tensor._alias()._with_bits(
+        tensor.is_conj() != (op is aten._conj.default),
+        tensor.is_neg() != (op is aten._neg_view.default),
+    )
+
+
+@handler(aten._fw_primal.default, aten._make_dual.default)
+def primal(op: Op, tensor: Tensor, *args: Any) -> Tensor:
+    return aten.alias.default(tensor)
+
+
+def restride(op: Op, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """The handler of every op that changes sizes and strides in place."""
+    args = map_tensors(_outline, args)
+    if not isinstance(tensor, PlanarTensor):
+        return op(tensor, *args, **kwargs)
+    outline = op(_outline(tensor), *args, **kwargs)
+    if _storage_size(outline) > _storage_size(tensor):
+        elements = -(-_storage_size(outline) // (2 if isinstance(tensor, RealView) else 1))
+        for plane in tensor._stored():
+            plane.as_strided((0,), (1,), 0).resize_(elements)
+    tensor._rebind(_fill_in(outline, tensor))
+    return tensor
+
+
+@handler(*(getattr(aten.set_, overload) for overload in aten.set_.overloads()))
+def set_(op: Op, tensor: Tensor, source: Any = None, *geometry: Any) -> Tensor:
+    if source is None and isinstance(tensor, PlanarTensor):
+        source = type(tensor)._over(
+            PolarTensor._wrap([p.new_empty(0) for p in tensor._stored()]),
+            geometry_of(tensor.new_empty(0)),
+        )
+    if (
+        not isinstance(tensor, PlanarTensor)
+        or type(source) is not type(tensor)
+        or source.dtype != tensor.dtype
+    ):
+        raise RuntimeError(
+            "set_ cannot make polar and plain tensors, or two dtypes, share memory: use copy_, or "
+            "convert with torch_polar.cart or torch_polar.to_polar first"
+        )
+    outline = _outline(source)
+    if geometry:
+        outline = op(_outline(tensor), outline, *geometry)
+    tensor._rebind(_fill_in(outline, source))
+    return tensor
+
+
+@handler(aten.is_set_to.default)
+def is_set_to(op: Op, a: Tensor, b: Tensor) -> bool:
+    if not isinstance(a, PlanarTensor) or not isinstance(b, PlanarTensor):
+        return False
+    return private.storage_id(a._phase) == private.storage_id(b._phase) and geometry_of(
+        a
+    ) == geometry_of(b)
+
+
+@handler(aten.is_same_size.default)
+def is_same_size(op: Op, a: Tensor, b: Tensor) -> bool:
+    return a.shape == b.shape
+
+
+@handler(aten._has_same_storage_numel.default)
+def has_same_storage_numel(op: Op, a: Tensor, b: Tensor) -> bool:
+    return _storage_size(a) == _storage_size(b)
+
+
+@handler(aten._new_zeros_with_same_feature_meta.default)
+def new_zeros_with_same_feature_meta(
+    op: Op, tangent: Tensor, primal: Tensor, **kwargs: Any
+) -> Tensor:
+    outline = op(_outline(tangent), _outline(primal), **kwargs)
+    storage = torch.zeros(_storage_size(outline), dtype=outline.dtype, device=primal.device)
+    return storage.as_strided(*geometry_of(outline))
+
+
+@handler(aten.is_pinned.default)
+def is_pinned(op: Op, tensor: PlanarTensor, *args: Any) -> bool:
+    return op(tensor._magnitude, *args)
+
+
+@handler(aten.record_stream.default)
+def record_stream(op: Op, tensor: PlanarTensor, stream: torch.Stream) -> None:
+    for plane in tensor._stored():
+        op(plane, stream)

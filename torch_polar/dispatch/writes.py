@@ -1,0 +1,158 @@
+"""In-place and out= ops. The destination keeps its kind, and is untouched if the op fails."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_polar import _torch_private as private
+from torch_polar._torch_private import Op
+from torch_polar.dispatch.fallback import (
+    Conversion,
+    fall_back,
+    map_tensors,
+    read,
+    tensors_in,
+    written_by,
+)
+from torch_polar.dispatch.movement import pack, split_value, unpack
+from torch_polar.dispatch.registry import handler
+from torch_polar.dispatch.staging import has_repeats, overwrite
+from torch_polar.kernels import Planes, pointwise
+from torch_polar.operands import Operand, as_planes, is_plain_complex
+from torch_polar.tensors import PlanarTensor, PolarTensor, RealView
+from torch_polar.tensors.polar import apply_bits
+
+aten = torch.ops.aten
+
+
+def apply_rule(
+    op: Op, rule: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
+) -> Any:
+    """Reads the real views among the arguments; returns NotImplemented if nothing polar is left."""
+    kinds = set(map(type, tensors_in(*args)))
+    if PolarTensor not in kinds:
+        return NotImplemented
+    if RealView in kinds:
+        args = map_tensors(
+            lambda t: read(private.name_of(op), t) if isinstance(t, RealView) else t, args
+        )
+    return rule(*args, **kwargs)
+
+
+def _storage(tensor: Tensor) -> int:
+    return private.storage_id(tensor._phase if isinstance(tensor, PlanarTensor) else tensor)
+
+
+def derive(op: Op, rule: Callable[..., Any]) -> Callable[..., Any]:
+    """The handler of a rule's in-place or out= form: compute, then copy.
+
+    Whatever is out of the ordinary is left to the fallback, for torch's own casts and errors.
+    """
+    names = [a.name for a in private.arguments_of(op)]
+    out = next((a.name for a in private.arguments_of(op) if a.is_out), None)
+    casts = private.name_of(op).removesuffix("_") in ("mul", "div", "pow")
+
+    def write(op: Op, *args: Any, **kwargs: Any) -> Tensor:
+        target = kwargs[out] if out else args[0]
+        operands = args
+        if isinstance(target, PolarTensor) and not out:
+            # The result is bound for polar form anyway, and this way a factor of 1 changes nothing.
+            operands = tuple(
+                PolarTensor._wrap(as_planes(x, x.dtype.to_real()))
+                if is_plain_complex(x) and name != "exponent"
+                else x
+                for name, x in zip(names, args, strict=False)
+            )
+        result = apply_rule(op, rule, operands, {k: v for k, v in kwargs.items() if k != out})
+        if (
+            result is NotImplemented
+            or not (result.dtype == target.dtype or (casts and target.is_complex()))
+            or not (result.shape == target.shape or (out and target.numel() == 0))
+            or result.device != target.device
+            or has_repeats(target)
+        ):
+            return fall_back(op, *args, **kwargs)
+        others = args if out else args[1:]
+        if any(_storage(t) == _storage(target) for t in tensors_in(*others)):
+            with private.lazy_bits_enabled():
+                Conversion(op, args, kwargs, [target])  # Raises if torch forbids this overlap.
+        if result.shape != target.shape:
+            target.resize_(result.shape)
+        return target.copy_(result)
+
+    return write
+
+
+def write_each(op: Op, *args: Any, **kwargs: Any) -> Any:
+    """Torch leaves it to the kernel of a foreach op to mark its tensors as changed."""
+    result = fall_back(op, *args, **kwargs)
+    torch.autograd.graph.increment_version(written_by(op, args, kwargs))
+    return result
+
+
+def _to_store(z: PolarTensor, planes: Planes) -> Planes:
+    return apply_bits(planes, z.is_conj(), z.is_neg())
+
+
+@handler(aten.copy_.default)
+def copy_(op: Op, z: Tensor, source: Operand, non_blocking: bool = False) -> Tensor:
+    if not isinstance(z, PolarTensor) or has_repeats(z):
+        return fall_back(op, z, source, non_blocking)
+    stored, dtype = z._stored(), z._phase.dtype
+    if isinstance(source, RealView):
+        source = read("copy_", source)
+    if isinstance(source, Tensor) and is_plain_complex(source):
+        after = source.to(z.device).expand(z.shape)
+        after = after.conj() if z.is_conj() else after
+        after = -after if z.is_neg() else after
+        overwrite(
+            stored,
+            pointwise.rewrite(stored, pointwise.cart(stored, dtype=dtype), after, dtype=dtype),
+        )
+    else:
+        for plane, values in zip(stored, _to_store(z, as_planes(source, dtype)), strict=True):
+            plane.copy_(values, non_blocking)
+    return z
+
+
+@handler(
+    aten.zero_.default,
+    aten.fill_.Scalar,
+    aten.fill_.Tensor,
+    aten.masked_fill_.Scalar,
+    aten.masked_fill_.Tensor,
+)
+def fill_(op: Op, z: Tensor, *args: Any) -> Tensor:
+    if not isinstance(z, PolarTensor) or z.is_conj() or z.is_neg() or RealView in map(type, args):
+        return fall_back(op, z, *args)
+    if not args:
+        op, args = aten.fill_.Scalar, (0,)
+    for plane, value in zip(z._stored(), split_value(args[-1], z._phase.dtype), strict=True):
+        op(plane, *args[:-1], value)
+    return z
+
+
+@handler(aten.index_put_.default, aten._index_put_impl_.default)
+def index_put_(
+    op: Op, z: Tensor, indices: Sequence[Tensor | None], values: Tensor, *flags: bool
+) -> Tensor:
+    """Costs as much as the elements written, however large `z` is."""
+    accumulate = bool(flags and flags[0])
+    if (
+        not isinstance(z, PolarTensor)
+        or accumulate
+        or values.dtype != z.dtype
+        or _storage(values) == _storage(z)
+    ):
+        return fall_back(op, z, indices, values, *flags)
+    dtype = z._phase.dtype
+    packed = pack(_to_store(z, as_planes(values, dtype)))
+    # A rehearsal finds bad indices before anything is written, and settles repeated ones.
+    rehearsal = op(packed.new_empty(z.shape, device=z.device), indices, packed)
+    for plane, winners in zip(
+        z._stored(), unpack(aten.index.Tensor(rehearsal, indices), dtype), strict=True
+    ):
+        op(plane, indices, winners)
+    return z

@@ -1,0 +1,221 @@
+"""The public functions, and their derivatives."""
+
+import numbers
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import Function
+
+from torch_polar import _torch_private as private
+from torch_polar.dispatch.fallback import read
+from torch_polar.kernels import pointwise
+from torch_polar.operands import as_planes, plane_dtype
+from torch_polar.tensors import PlanarTensor, PolarTensor
+
+
+def _polar_value(radius: Tensor, angle: Tensor) -> PolarTensor:
+    dtype = plane_dtype(torch.result_type(radius, angle))
+    return PolarTensor._wrap(pointwise.polar(radius, angle, dtype=dtype))
+
+
+def _exp_value(z: Tensor) -> PolarTensor:
+    return PolarTensor._wrap(pointwise.exp_plain(z, dtype=plane_dtype(z.dtype)))
+
+
+def _to_polar_value(z: Tensor) -> PolarTensor:
+    return PolarTensor._wrap(as_planes(read("to_polar", z), plane_dtype(z.dtype)))
+
+
+def _cart_value(z: Tensor) -> Tensor:
+    with private.no_torch_function():
+        return read("cart", z)
+
+
+class _Polar(Function):
+    @staticmethod
+    def forward(ctx: Any, radius: Tensor, angle: Tensor) -> PolarTensor:
+        ctx.save_for_backward(radius, angle)
+        return _polar_value(radius, angle)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:  # type: ignore[override]
+        arguments = (
+            cart(grad),
+            *ctx.saved_tensors,
+            torch.promote_types(grad.dtype.to_real(), torch.float32),
+        )
+        if torch.is_grad_enabled() or private.is_transforming() or private.is_batched(grad):
+            return pointwise.polar_backward.portable(*arguments)
+        return pointwise.polar_backward.op(*arguments)
+
+
+class _Exp(Function):
+    @staticmethod
+    def forward(ctx: Any, z: Tensor) -> PolarTensor:
+        result = _exp_value(z)
+        ctx.save_for_backward(result)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:  # type: ignore[override]
+        return cart(grad) * ctx.saved_tensors[0].conj()
+
+
+class _Recast(Function):
+    """Has the value of `compute(*inputs)`, and the derivatives of `reference`, which equals it.
+
+    Torch loses the higher forward derivatives of a custom Function, unless its jvp does nothing.
+    So under torch.func and forward AD, every function here is a _Recast of torch's own ops.
+    """
+
+    @staticmethod
+    def forward(reference: Tensor, compute: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+        return compute(*inputs)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.others = len(inputs) - 1
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        return cart(grad), *[None] * ctx.others
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor, *others: Any) -> Tensor:  # type: ignore[override]
+        return tangent
+
+    @staticmethod
+    def vmap(info: Any, dims: tuple[int | None, ...], *args: Any) -> tuple[Tensor, int]:
+        rank = args[0].dim() - (dims[0] is not None)
+
+        def batch_first(x: Any, dim: int | None) -> Any:
+            if dim is None:
+                return x
+            x = x.movedim(dim, 0)
+            return x[(slice(None), *[None] * (rank + 1 - x.dim()))]
+
+        return _Recast.apply(*map(batch_first, args, dims)), 0
+
+
+def _recast(reference: Tensor, compute: Callable[..., Tensor], *inputs: Tensor) -> Any:
+    if private.is_transforming():
+        reference = reference.clone()  # Its tangent becomes the result's, and may be written to.
+    elif not (torch.is_grad_enabled() and reference.requires_grad):
+        return compute(*inputs)
+    return _Recast.apply(reference, compute, *inputs)
+
+
+def _check_tensor(function: str, z: object) -> None:
+    if not isinstance(z, Tensor):
+        raise TypeError(f"{function}(): expected a tensor, but got {type(z).__name__}")
+    if z.layout != torch.strided or z.is_nested or z.is_quantized:
+        raise RuntimeError(
+            f"{function}(): expected an ordinary dense tensor, but got one with layout {z.layout}"
+        )
+
+
+def _is_polar(z: Tensor) -> bool:
+    return isinstance(private.unwrap_transforms(z), PolarTensor)
+
+
+def _as_complex(z: Tensor) -> Tensor:
+    return z if z.is_complex() else z.to(plane_dtype(z.dtype).to_complex())
+
+
+def _real_tensors(function: str, **arguments: object) -> list[Tensor]:
+    """Checks the arguments, and brings them to one device and one floating-point dtype."""
+    for name, x in arguments.items():
+        if not isinstance(x, Tensor | numbers.Complex | torch.SymInt | torch.SymFloat):
+            raise TypeError(
+                f"{function}(): {name} must be a tensor or a number, but got {type(x).__name__}"
+            )
+        if isinstance(x, Tensor):
+            _check_tensor(function, x)
+        if (
+            x.is_complex()
+            if isinstance(x, Tensor)
+            else isinstance(x, numbers.Complex) and not isinstance(x, numbers.Real)
+        ):
+            kind = x.dtype if isinstance(x, Tensor) else type(x).__name__
+            raise RuntimeError(
+                f"{function}(): {name} must be real, but got {kind}. To convert a complex tensor, use to_polar."
+            )
+    values: list[Any] = [
+        x if isinstance(x, Tensor) else torch.sym_float(x) for x in arguments.values()
+    ]
+    tensors = [x for x in values if isinstance(x, Tensor)]
+    devices = {t.device for t in tensors if t.dim() or not t.is_cpu} or {t.device for t in tensors}
+    if len(devices) > 1:
+        raise RuntimeError(
+            f"{function}(): expected all tensors to be on the same device, but got {sorted(map(str, devices))}"
+        )
+    dtype, device = plane_dtype(torch.result_type(*values)), next(iter(devices), None)
+    return [
+        cart(x).to(device, dtype)
+        if isinstance(x, Tensor)
+        else torch.full((), x, dtype=torch.float64, device="cpu").to(
+            device or torch.get_default_device(), dtype
+        )
+        for x in values
+    ]
+
+
+def _polar(radius: Tensor, angle: Tensor) -> PolarTensor:
+    if private.is_transforming():
+        reference = torch.complex(radius * angle.cos(), radius * angle.sin())
+        return _recast(reference, _polar_value, radius, angle)
+    if torch.is_grad_enabled() and (radius.requires_grad or angle.requires_grad):
+        return _Polar.apply(radius, angle)
+    return _polar_value(radius, angle)
+
+
+def polar(abs: Tensor | float, angle: Tensor | float) -> PolarTensor:
+    """`abs * exp(1j * angle)`, as `torch.polar` gives it, stored as magnitude and phase.
+
+    The angle is in radians, of any size. The arguments broadcast and promote, and may be Python
+    numbers. `abs` may be negative.
+
+    >>> polar(2, torch.tensor([0.0, 0.5])) ** 2
+    PolarTensor(abs=[4., 4.],
+                angle=[0., 1.])
+    """
+    return _polar(*_real_tensors("polar", abs=abs, angle=angle))
+
+
+def cis(angle: Tensor | float) -> PolarTensor:
+    """`exp(1j * angle)`, with a modulus of exactly 1."""
+    return _polar(*_real_tensors("cis", abs=1.0, angle=angle))
+
+
+def exp(z: Tensor) -> PolarTensor:
+    """The exponential of any tensor, as a polar one. That takes no trigonometry."""
+    _check_tensor("exp", z)
+    if _is_polar(z):
+        return z.exp()  # type: ignore[return-value]
+    z = _as_complex(z)
+    if private.is_transforming():
+        return _recast(z.exp(), _exp_value, z)
+    return _Exp.apply(z) if torch.is_grad_enabled() and z.requires_grad else _exp_value(z)
+
+
+def to_polar(z: Tensor) -> PolarTensor:
+    """Any complex or real tensor as a polar one; a polar one is returned as it is."""
+    _check_tensor("to_polar", z)
+    if _is_polar(z):
+        return z  # type: ignore[return-value]
+    needs_reference = z.requires_grad or private.is_transforming()
+    return _recast(_as_complex(z) if needs_reference else z, _to_polar_value, z)
+
+
+def cart(z: Tensor) -> Tensor:
+    """The values of a polar tensor, or of a real view of one, in a new plain tensor.
+
+    A tensor that is plain already is returned as it is.
+    """
+    if not isinstance(z, Tensor):
+        raise TypeError(f"cart(): expected a tensor, but got {type(z).__name__}")
+    if not isinstance(private.unwrap_transforms(z), PlanarTensor):
+        return z
+    return _recast(z, _cart_value, z)

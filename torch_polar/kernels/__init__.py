@@ -1,0 +1,15 @@
+"""The primitives on planes: native ops, their portable twins, and the loader."""
+
+from torch_polar.kernels.loader import native
+from torch_polar.kernels.primitive import Planes
+
+__all__ = ["Planes", "cpu_capability", "native"]
+
+
+def cpu_capability() -> str:
+    """The instruction set of the CPU kernels in use: "AVX512", "AVX2" or "DEFAULT".
+
+    It follows torch's own choice, and so the ATEN_CPU_CAPABILITY environment variable. Without
+    native kernels it is "DEFAULT".
+    """
+    return native.cpu_capability() if native else "DEFAULT"

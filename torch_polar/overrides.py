@@ -1,0 +1,174 @@
+"""__torch_function__: the few calls that must be caught above autograd. All others pass through."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from torch_polar import _torch_private as private
+from torch_polar.derivatives import Angle, Product
+from torch_polar.dispatch.fallback import map_tensors, tensors_in
+from torch_polar.functions import cart, to_polar
+from torch_polar.tensors import PlanarTensor, PolarTensor, RealView
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+# An override is tried after torch has parsed the arguments, and may return NotImplemented.
+OVERRIDES: dict[Callable[..., Any], Callable[..., Any]] = {}
+
+
+def override(*functions: Callable[..., Any]) -> Callable[[_F], _F]:
+    def register(function: _F) -> _F:
+        OVERRIDES.update(dict.fromkeys(functions, function))
+        return function
+
+    return register
+
+
+def _needs_derivative(z: object) -> bool:
+    return (
+        isinstance(z, PolarTensor)
+        and z.requires_grad
+        and torch.is_grad_enabled()
+        and not private.is_transforming()
+    )
+
+
+@override(torch.angle, Tensor.angle)
+def angle(input: Tensor, out: Tensor | None = None) -> Tensor:
+    return Angle.apply(input) if out is None and _needs_derivative(input) else NotImplemented
+
+
+def _product(
+    cumulative: bool,
+    input: Tensor,
+    dim: int | None = None,
+    keepdim: bool = False,
+    *,
+    dtype: torch.dtype | None = None,
+    out: Tensor | None = None,
+    **numpy_spellings: Any,
+) -> Tensor:
+    if (
+        out is not None
+        or not _needs_derivative(input)
+        or not (dtype or input.dtype).is_complex
+        or input.numel() == 0
+        or input.dim() == 0
+    ):
+        return NotImplemented
+    dim, keepdim = numpy_spellings.get("axis", dim), numpy_spellings.get("keepdims", keepdim)
+    z = input.to(dtype or input.dtype)
+    if dim is None:
+        z, dim = z.reshape(-1), 0
+    result = Product.apply(z, dim, cumulative)
+    return result if cumulative or keepdim else result.squeeze(dim)
+
+
+override(torch.prod, Tensor.prod)(functools.partial(_product, False))
+override(torch.cumprod, Tensor.cumprod)(functools.partial(_product, True))
+
+
+@override(Tensor.cumprod_)
+def cumprod_(z: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    if not _needs_derivative(z) or kwargs.get("dtype") not in (None, z.dtype):
+        return NotImplemented
+    return z.copy_(z.clone().cumprod(*args, **kwargs))
+
+
+@override(torch.isfinite, Tensor.isfinite)
+def isfinite(input: Tensor) -> Tensor:
+    return input.detach().abs().isfinite() if isinstance(input, PolarTensor) else NotImplemented
+
+
+@override(torch.where)
+def where(*args: Any, **kwargs: Any) -> Tensor:
+    """Torch would turn a number into a plain complex tensor, and so the result too."""
+    z = next((x for x in args[1:] if isinstance(x, PolarTensor)), None)
+    if z is None or kwargs or all(isinstance(x, Tensor) for x in args):
+        return NotImplemented
+    return torch.where(*(x if isinstance(x, Tensor) else to_polar(z.new_full((), x)) for x in args))
+
+
+@override(F.pad)
+def pad(input: Tensor, pad: Any, mode: str = "constant", value: float | None = None) -> Tensor:
+    """Torch pads circularly into the result of a factory, which is plain."""
+    if mode != "circular" or not isinstance(input, PolarTensor):
+        return NotImplemented
+    positions = torch.arange(input.numel(), device=input.device).view(input.shape)
+    return input.take(F.pad(positions, pad, mode, value))
+
+
+# Hooks and recomputation run inside these, and must find __torch_function__ as the forward pass did.
+_BACKWARD_PASSES = {
+    f: private.past_torch_function(f)
+    for f in (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
+}
+
+
+def _is_write(function: Callable[..., Any]) -> bool:
+    name = getattr(function, "__name__", "")
+    return name.startswith(("__i", "__set")) or (name.endswith("_") and not name.endswith("__"))
+
+
+def _torch_function(
+    cls: type,
+    function: Callable[..., Any],
+    types: tuple[type, ...],
+    args: tuple[Any, ...] = (),
+    kwargs: dict[str, Any] | None = None,
+) -> Any:
+    kwargs = kwargs or {}
+    if (
+        function in OVERRIDES
+        and (result := OVERRIDES[function](*args, **kwargs)) is not NotImplemented
+    ):
+        return result
+    if function in _BACKWARD_PASSES:
+        return _BACKWARD_PASSES[function](*args, **kwargs)
+    if len(types) > 1 and not {PolarTensor, RealView, Tensor}.issuperset(types):
+        # Another subclass has a say, and knows nothing of ours.
+        written = tensors_in(args[0] if args and _is_write(function) else None, kwargs.get("out"))
+        if not any(isinstance(tensor, PlanarTensor) for tensor in written):
+            return function(*map_tensors(cart, args), **map_tensors(cart, kwargs))
+    with private.no_torch_function():
+        return function(*args, **kwargs)
+
+
+PlanarTensor.__torch_function__ = classmethod(_torch_function)  # type: ignore[assignment]
+
+
+@override(Tensor.data.__set__)  # type: ignore[attr-defined]
+def set_data(tensor: PlanarTensor, value: object) -> None:
+    """A polar tensor stays polar: it aliases a polar `value`, and converts a plain one."""
+    if not isinstance(value, Tensor):
+        raise TypeError(f"Variable data has to be a tensor, but got {type(value).__name__}")
+    if isinstance(tensor, PolarTensor) and value.is_complex():
+        value = to_polar(value.detach())
+    if type(value) is not type(tensor):
+        raise RuntimeError(
+            f"cannot set the data of a {type(tensor).__name__} to a {type(value).__name__} of {value.dtype}: "
+            "use copy_ to write to it, or replace the tensor itself"
+        )
+    tensor._rebind(value)  # type: ignore[arg-type]
+
+
+def _can_take_data(tensor: Tensor, source: Tensor) -> bool:
+    """Guards `plain.data = polar`, which asks no subclass and would leave `plain` with no memory."""
+    if type(tensor) is not type(source) and isinstance(source, PlanarTensor):
+        if private.torch_function_enabled():  # The assignment itself, not Module.to asking ahead.
+            raise RuntimeError(
+                "a plain tensor cannot take a polar one as its data: assign torch_polar.cart(z), or "
+                "make a new nn.Parameter(z) to keep it polar"
+            )
+        return False
+    if isinstance(tensor, PlanarTensor) and tensor.is_complex() != source.is_complex():
+        return False
+    return private.decompose(private.has_compatible_shallow_copy_type, tensor, source)
+
+
+_ATEN = torch.library.Library("aten", "IMPL")
+_ATEN.impl(private.has_compatible_shallow_copy_type, _can_take_data, "PythonTLSSnapshot")

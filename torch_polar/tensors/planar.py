@@ -1,0 +1,161 @@
+"""What PolarTensor and its real views share: two planes, no data of their own, and ways out."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, NoReturn, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torch_polar import _torch_private as private
+from torch_polar.kernels import Planes
+
+_Self = TypeVar("_Self", bound="PlanarTensor")
+
+NO_DATA_POINTER = (
+    "a polar tensor is stored as magnitude and phase, so there is no memory of real and imaginary "
+    "parts to point to. Use torch_polar.cart(z) for a plain tensor, or .clone() on a real view of z."
+)
+
+
+class Geometry(NamedTuple):
+    sizes: Sequence[int]
+    strides: Sequence[int]
+    offset: int
+
+
+def geometry_of(tensor: Tensor) -> Geometry:
+    return Geometry(tensor.shape, tensor.stride(), tensor.storage_offset())  # type: ignore[arg-type]
+
+
+class PlanarTensor(Tensor):
+    """A tensor whose values live in a magnitude plane and a phase plane.
+
+    The conj and neg bits are the wrapper's own; the planes hold the values without them. A plane's
+    sizes and strides never change, so wrappers may share one.
+    """
+
+    __slots__ = ("_magnitude", "_phase")
+    _magnitude: Tensor
+    _phase: Tensor
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError(
+            f"{cls.__name__} has no constructor: use torch_polar.polar(abs, angle) or torch_polar.to_polar(z)"
+        )
+
+    @classmethod
+    def _make(
+        cls: type[_Self],
+        planes: Sequence[Tensor],
+        geometry: Geometry,
+        dtype: torch.dtype,
+        base: Tensor | None,
+    ) -> _Self:
+        """A new wrapper. As torch sees it, it is a view of `base`, if that is given."""
+        if base is not None and base.is_inference() != torch.is_inference_mode_enabled():
+            with private.inference_mode_set_to(base.is_inference()):
+                return cls._make(planes, geometry, dtype, base)
+        self = private.make_wrapper(cls, geometry, dtype, planes[0].device)
+        self._magnitude, self._phase = planes
+        if base is not None:
+            private.share_storage(self, base)
+        elif type(planes[0]) is Tensor:
+            private.forbid_data_access(self)
+        return self
+
+    @classmethod
+    def _over(cls: type[_Self], source: "PlanarTensor", geometry: Geometry) -> _Self:
+        """The view of the storage of `source` that has this geometry."""
+        raise NotImplementedError
+
+    def _alias(self: _Self) -> _Self:
+        """Without the conj and neg bits."""
+        return self._make(self._stored(), geometry_of(self), self.dtype, self)
+
+    def _with_bits(self: _Self, conj: bool, neg: bool) -> _Self:
+        if conj:
+            private.set_conj(self, True)
+        if neg:
+            private.set_neg(self, True)
+        return self
+
+    def _stored(self) -> Planes:
+        return Planes(self._magnitude, self._phase)
+
+    def _plain(self) -> Tensor:
+        """The values, in a new plain tensor that autograd knows nothing of."""
+        raise NotImplementedError
+
+    def _describe(self) -> str:
+        raise NotImplementedError
+
+    def _arrange(self, cartesian: Tensor) -> Tensor:
+        """Lays out the cartesian values of the stored planes as _view_in needs them."""
+        return cartesian
+
+    def _view_in(self, cartesian: Tensor) -> Tensor:
+        """This tensor, but for its bits, as a view of the arranged values of its stored planes."""
+        return cartesian
+
+    def _rebind(self, other: "PlanarTensor") -> None:
+        """Becomes an alias of `other`, and keeps its own identity and place in autograd."""
+        with private.no_torch_function():
+            private.TensorBase.data.__set__(self, other)  # type: ignore[attr-defined]
+        self._magnitude, self._phase = other._stored()
+
+    def _export(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with private.no_torch_function():
+            values = self._plain().requires_grad_(self.requires_grad)
+        return method(values, *args, **kwargs)
+
+    def tolist(self) -> Any:
+        return self._export(Tensor.tolist)
+
+    def numpy(self, *, force: bool = False) -> np.ndarray:
+        """The cartesian values. A write could not reach this tensor, so the array is read-only."""
+        if not force and (self.is_conj() or self.is_neg()):
+            bit, method = (
+                ("conjugate", "resolve_conj") if self.is_conj() else ("negative", "resolve_neg")
+            )
+            raise RuntimeError(
+                f"Can't call numpy() on Tensor that has {bit} bit set. Use tensor.{method}().numpy() instead."
+            )
+        array: np.ndarray = self._export(Tensor.numpy, force=force)
+        array.flags.writeable = not self.is_cpu or self.is_conj() or self.is_neg()
+        return array
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.array(self.numpy(), dtype=dtype, copy=copy)
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        with private.no_torch_function():
+            if type(self._phase) is Tensor and not self.is_meta:
+                return self._describe()
+            facts = f"size={tuple(self.shape)}, dtype={self.dtype}, device='{self.device}'"
+            return f"{type(self).__name__}(..., {facts})"
+
+    def __format__(self, spec: str) -> str:
+        if self.dim() == 0 and not self.is_meta:
+            return format(self.detach().item(), spec)
+        return object.__format__(self, spec)
+
+    def data_ptr(self) -> int:
+        raise RuntimeError(NO_DATA_POINTER)
+
+    def __dlpack__(self, *, copy: bool | None = None, **kwargs: Any) -> Any:
+        if not copy:
+            raise BufferError(NO_DATA_POINTER)
+        return self._export(Tensor.__dlpack__, **kwargs)
+
+    @property
+    def __cuda_array_interface__(self) -> NoReturn:
+        raise AttributeError(NO_DATA_POINTER)
+
+    def share_memory_(self: _Self) -> _Self:
+        for plane in self._stored():
+            plane.share_memory_()
+        return self
+
+    def is_shared(self) -> bool:
+        return self._magnitude.is_shared()  # type: ignore[no-any-return]

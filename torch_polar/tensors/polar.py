@@ -1,0 +1,63 @@
+"""PolarTensor."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_polar import _torch_private as private
+from torch_polar.kernels import Planes, pointwise
+from torch_polar.tensors.planar import Geometry, PlanarTensor, geometry_of
+
+PLANE_DTYPES = (torch.float16, torch.float32, torch.float64)
+
+
+def apply_bits(planes: Planes, conj: bool, neg: bool) -> Planes:
+    """Takes stored planes to values, and values to stored planes."""
+    if conj:
+        planes = Planes(planes.magnitude, -planes.phase)
+    return pointwise.neg(planes, dtype=planes.phase.dtype) if neg else planes
+
+
+class PolarTensor(PlanarTensor):
+    """A complex tensor stored as magnitude and phase.
+
+    Any op on it means what it means on `torch_polar.cart(z)`. Make one with `polar`, `cis`, `exp`
+    or `to_polar`.
+    """
+
+    # The planes have the wrapper's own sizes, strides and offset.
+    __slots__ = ()
+
+    @classmethod
+    def _wrap(cls, planes: Sequence[Tensor], base: Tensor | None = None) -> "PolarTensor":
+        return cls._make(planes, geometry_of(planes[0]), planes[0].dtype.to_complex(), base)
+
+    @classmethod
+    def _over(cls, source: PlanarTensor, geometry: Geometry) -> "PolarTensor":
+        return cls._wrap([plane.as_strided(*geometry) for plane in source._stored()], source)
+
+    def _planes(self) -> Planes:
+        """The planes of the values: the stored ones, unless a conj or neg bit is set."""
+        return apply_bits(self._stored(), self.is_conj(), self.is_neg())
+
+    def _plain(self) -> Tensor:
+        return pointwise.cart(self._planes(), dtype=self._phase.dtype)
+
+    def _describe(self) -> str:
+        planes = self._planes()
+        angle = pointwise.angle(planes, dtype=planes.phase.dtype)
+        return private.describe_tensor(
+            self, "PolarTensor", {"abs=": planes.magnitude, "angle=": angle}
+        )
+
+    def __tensor_flatten__(self) -> tuple[list[str], tuple[bool, bool]]:
+        with private.no_torch_function():
+            return ["_magnitude", "_phase"], (self.is_conj(), self.is_neg())
+
+    @staticmethod
+    def __tensor_unflatten__(
+        planes: dict[str, Tensor], bits: tuple[bool, bool], sizes: Any, strides: Any
+    ) -> "PolarTensor":
+        return PolarTensor._wrap((planes["_magnitude"], planes["_phase"]))._with_bits(*bits)
