@@ -164,7 +164,7 @@ Outputs pointwise(Op op, at::TensorList inputs, at::ScalarType dtype, unsigned n
   const Pointwise job = describe(op, inputs, dtype, negated);
   Outputs outputs = into;
   if (!into[0].defined() && std::all_of(inputs.begin(), inputs.end(), is_row_major)) {
-    outputs = allocate(count, broadcast_sizes(inputs), output_type(op, dtype));
+    outputs = allocate(op, broadcast_sizes(inputs), dtype);
   }
   if (outputs[0].defined() && try_without_iterator(job, inputs, outputs)) return outputs;
 

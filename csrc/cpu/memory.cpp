@@ -32,11 +32,14 @@ void advise_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] size_t byte
 #endif
 }
 
-Outputs allocate(int count, at::IntArrayRef sizes, at::ScalarType dtype) {
-  if (count == 1) {
-    at::Tensor tensor = at::detail::empty_cpu(sizes, dtype);
-    advise_huge_pages(tensor.mutable_data_ptr(), tensor.nbytes());
-    return {std::move(tensor)};
+Outputs allocate(Op op, at::IntArrayRef sizes, at::ScalarType dtype) {
+  Outputs outputs;
+  if (!signature_of(op).returns_planes) {
+    for (int k = 0; k < signature_of(op).outputs; ++k) {
+      outputs[k] = at::detail::empty_cpu(sizes, output_type(op, dtype));
+      advise_huge_pages(outputs[k].mutable_data_ptr(), outputs[k].nbytes());
+    }
+    return outputs;
   }
   constexpr size_t kLine = 64;
   const size_t bytes = at::detail::computeStorageNbytesContiguous(sizes, c10::elementSize(dtype));
@@ -45,18 +48,17 @@ Outputs allocate(int count, at::IntArrayRef sizes, at::ScalarType dtype) {
   c10::Allocator* allocator = c10::GetCPUAllocator();
   const auto block = c10::make_intrusive<SharedBlock>(allocator->allocate(2 * pitch));
   advise_huge_pages(block->memory.get(), 2 * pitch);
-  Outputs planes;
   for (int k = 0; k < 2; ++k) {
     c10::DataPtr data(static_cast<char*>(block->memory.get()) + k * pitch,
                       c10::intrusive_ptr<SharedBlock>(block).release(), SharedBlock::release,
                       at::kCPU);
-    planes[k] = at::detail::make_tensor<c10::TensorImpl>(
+    outputs[k] = at::detail::make_tensor<c10::TensorImpl>(
         c10::Storage(c10::Storage::use_byte_size_t(), bytes, std::move(data), allocator,
                      /*resizable=*/true),
         c10::DispatchKeySet(c10::DispatchKey::CPU), c10::scalarTypeToTypeMeta(dtype));
-    planes[k].unsafeGetTensorImpl()->set_sizes_contiguous(sizes);
+    outputs[k].unsafeGetTensorImpl()->set_sizes_contiguous(sizes);
   }
-  return planes;
+  return outputs;
 }
 
 }  // namespace torch_polar::cpu

@@ -59,21 +59,22 @@ POLAR_INLINE Polar<V> from_real(V x) {
 // The phase of an angle in radians, half a turn further where `flipped`; NaN unless it is finite.
 template <class V, class Mask>
 POLAR_INLINE V phase_of(V angle, Mask flipped) {
-  // 1/pi in three parts, each rounded down so that a zero angle keeps its sign.
-  const V first(kIsDouble<V> ? 0x1.45f306dc9c882p-2 : 0x1.45f306p-2);
-  const V second(kIsDouble<V> ? 0x1.4a7f09d5f47d4p-55 : 0x1.b9391p-27);
-  const V third(kIsDouble<V> ? 0x1.a6ee06db14accp-108 : 0x1.529fc2p-53);
-  // Reducing about the nearest axis leaves a remainder whose sign is right however small it is,
-  // and that sign decides the side of the cut.
-  const V half_turns = whole(angle * first);
-  const V rest = fma(angle, third, fma(angle, second, fma(angle, first, -half_turns)));
+  // angle / pi = high - excess, to twice the precision of V, from 1/pi in two parts.
+  const V first(kIsDouble<V> ? 0x1.45f306dc9c883p-2 : 0x1.45f306p-2);
+  const V second(kIsDouble<V> ? -0x1.6b01ec5417056p-56 : 0x1.b9391p-27);
+  const V high = angle * first;
+  const V excess = fma(-angle, second, fma(-angle, first, high));
+  // The remainder about the nearest axis is rounded once, and its sign gives the side of the cut.
+  const V half_turns = whole(high);
+  const V rest = (high - half_turns) - excess;
   const auto odd = nearest(half_turns * V(0.5)) * V(2) != half_turns;
   V phase = select(odd != flipped, rest - copysign(V(1), rest), rest);
-  // Beyond this, angle * first can miss the nearest integer by too much.
-  const auto huge = abs(angle) > V(kIsDouble<V> ? 0x1p52 : 0x1p23);
-  if (C10_UNLIKELY(any(huge))) {
+  // Two parts are too few if the angle is huge, or so near an axis that the side is in doubt.
+  const auto hard = abs(angle) > V(kIsDouble<V> ? 0x1p52 : 0x1p23) ||
+                    abs(rest) < abs(high) * V(kIsDouble<V> ? 0x1p-102 : 0x1p-44);
+  if (C10_UNLIKELY(any(hard))) {
     const V exact = to_polar(Cart<V>{cos(angle), sin(angle)}).phase;
-    phase = select(huge, select(flipped, opposite(exact), exact), phase);
+    phase = select(hard, select(flipped, opposite(exact), exact), phase);
   }
   return phase;
 }

@@ -86,14 +86,14 @@ inline constexpr int kMaxTensors = 6;
 // An op's tensors, outputs first, as read off the type of its formula.
 struct Signature {
   const char* name;
-  bool wide;
+  bool wide, returns_planes;
   int outputs = 0, tensors = 0, operands = 0;
   std::array<int, kMaxTensors> starts{};  // The first tensor of each operand.
   std::array<bool, kMaxTensors> is_complex{};
 
   template <class Result, class... Operands>
   constexpr Signature(const char* name, bool wide, Result (*)(Operands...))
-      : name(name), wide(wide), outputs(kTensors<Result>) {
+      : name(name), wide(wide), returns_planes(std::is_same_v<Result, math::Polar<float>>), outputs(kTensors<Result>) {
     add<Result>();
     ((starts[operands++] = tensors, add<Operands>()), ...);
   }
