@@ -64,9 +64,7 @@ def cases(n: int, dtype: torch.dtype) -> list[Case]:
 
 def report(n: int, dtype: torch.dtype, only: list[str]) -> None:
     print(f"\n{n:,} elements of {dtype}, ns per element\n")
-    print(
-        "| op | ours | torch | NumPy | speed-up | floor | time / copy |\n|---|--:|--:|--:|--:|--:|--:|"
-    )
+    print("| op | ours | torch | NumPy | speed-up | floor | time / copy |\n|---|" + "--:|" * 6)
     for case in cases(n, dtype):
         if only and case.name not in only:
             continue
@@ -78,7 +76,8 @@ def report(n: int, dtype: torch.dtype, only: list[str]) -> None:
             f"{case.floor}x{' missed' * (gain < case.floor)}" if dtype == torch.complex64 else ""
         )
         print(
-            f"| {case.name} | {ours:.2f} | {peers[0]:.2f} | {peers[1]:.2f} | {gain:.1f}x | {floor} | {ours / copy:.1f} |"
+            f"| {case.name} | {ours:.2f} | {peers[0]:.2f} | {peers[1]:.2f} | {gain:.1f}x "
+            f"| {floor} | {ours / copy:.1f} |"
         )
 
 
@@ -92,7 +91,8 @@ def main() -> None:
     torch.manual_seed(0)
     torch.set_num_threads(options.threads)
     print(
-        f"torch {torch.__version__}, NumPy {np.__version__}, {tp.cpu_capability()}, {options.threads} thread(s)"
+        f"torch {torch.__version__}, NumPy {np.__version__}, {tp.cpu_capability()}, "
+        f"{options.threads} thread(s)"
     )
     for dtype in options.dtypes:
         report(options.size, getattr(torch, dtype), options.ops)

@@ -51,7 +51,11 @@ def assert_same_bits(actual, expected):
 def run_python(*args, cwd=ROOT, **environment):
     """Returns what a fresh interpreter printed; fails the test if it failed."""
     result = subprocess.run(
-        [sys.executable, *map(str, args)], cwd=cwd, env=os.environ | environment, capture_output=True, text=True
+        [sys.executable, *map(str, args)],
+        cwd=cwd,
+        env=os.environ | environment,
+        capture_output=True,
+        text=True,
     )
     assert result.returncode == 0, result.stdout[-4000:] + result.stderr[-4000:]
     return result.stdout

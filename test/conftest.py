@@ -3,6 +3,7 @@ import torch
 from hypothesis import settings
 
 import torch_polar
+from torch_polar.kernels import native
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -13,7 +14,7 @@ def pytest_addoption(parser):
 
 
 def pytest_report_header():
-    kernels = torch_polar.cpu_capability() if torch_polar.kernels.native else "portable twins"
+    kernels = torch_polar.cpu_capability() if native else "portable twins"
     return f"torch {torch.__version__}, {kernels}"
 
 
@@ -23,6 +24,7 @@ def seed():
 
 
 NO_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+NO_KERNELS = pytest.mark.skipif(not native, reason="needs the native kernels")
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=NO_GPU)])
@@ -33,3 +35,13 @@ def device(request):
 @pytest.fixture(params=[torch.complex64, torch.complex128], ids=["complex64", "complex128"])
 def dtype(request):
     return request.param
+
+
+@pytest.fixture(params=[pytest.param("short", marks=NO_KERNELS), "dispatched"])
+def route(request):
+    """Runs a test with the short path, and again through __torch_dispatch__ alone."""
+    if native:
+        native.enable_short_path(request.param == "short")
+    yield request.param
+    if native:
+        native.enable_short_path(True)

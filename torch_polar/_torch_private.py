@@ -35,9 +35,12 @@ def make_wrapper(
     geometry: tuple[Sequence[int], Sequence[int], int],
     dtype: torch.dtype,
     device: torch.device,
+    storage_bytes: int | None,
 ) -> _T:
     sizes, strides, offset = geometry
-    return Tensor._make_wrapper_subclass(cls, sizes, strides, offset, dtype=dtype, device=device)  # type: ignore[return-value]
+    return Tensor._make_wrapper_subclass(
+        cls, sizes, strides, offset, dtype=dtype, device=device, storage_size=storage_bytes
+    )  # type: ignore[return-value]
 
 
 def storage_id(tensor: Tensor) -> int:
@@ -63,7 +66,7 @@ def _keys_enabled(keys: DispatchKeySet) -> AbstractContextManager[None]:
 
 
 def lazy_bits_enabled() -> AbstractContextManager[None]:
-    """Inside __torch_dispatch__ torch ignores the conj, neg and zero bits; its kernels need them."""
+    """Inside __torch_dispatch__ torch ignores the conj, neg and zero bits that kernels need."""
     return _keys_enabled(_LAZY_KEYS)
 
 
@@ -76,13 +79,25 @@ class Argument(NamedTuple):
     type: str
     is_written: bool
     is_out: bool
+    is_keyword: bool
 
 
 def arguments_of(op: Op) -> list[Argument]:
     return [
-        Argument(a.name, str(a.type), a.alias_info is not None and a.alias_info.is_write, a.is_out)
+        Argument(
+            a.name,
+            str(a.type),
+            a.alias_info is not None and a.alias_info.is_write,
+            a.is_out,
+            a.kwarg_only,
+        )
         for a in op._schema.arguments
     ]
+
+
+def callable_of(op: Op) -> Callable[..., Any]:
+    """The op without its Python wrapper."""
+    return op._op
 
 
 def name_of(op: Op) -> str:

@@ -30,8 +30,9 @@ trackers: list[Conversions] = []
 def track_conversions() -> Iterator[Conversions]:
     """Records which ops convert a polar tensor to cartesian form, on any thread.
 
+    >>> import torch, torch_polar
     >>> with track_conversions() as conversions:
-    ...     _ = (cis(torch.zeros(5)) ** 3).sum()
+    ...     _ = (torch_polar.cis(torch.zeros(5)) ** 3).sum()
     >>> conversions
     {'sum': Count(calls=1, elements=5)}
     """

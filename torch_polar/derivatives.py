@@ -18,6 +18,14 @@ from torch_polar.kernels.primitive import widest_float
 from torch_polar.tensors import PolarTensor
 
 
+def angle_backward(grad: Tensor, z: Tensor) -> Tensor:
+    if isinstance(z, PolarTensor) and not torch.is_grad_enabled() and _is_concrete(grad):
+        return pointwise.angle_backward(grad, z._planes(), dtype=grad.dtype)
+    zero = z.abs() == 0
+    turned = torch.complex(torch.zeros_like(grad), grad)
+    return (turned / z.conj().masked_fill(zero, 1)).masked_fill(zero, 0)
+
+
 class Angle(Function):
     """Torch's own squares the modulus, and is NaN below 5e-20."""
 
@@ -28,13 +36,7 @@ class Angle(Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:  # type: ignore[override]
-        (z,) = ctx.saved_tensors
-        if isinstance(z, PolarTensor) and not torch.is_grad_enabled() and _is_concrete(grad):
-            return pointwise.angle_backward(grad, z._planes(), dtype=grad.dtype)
-        zero = z.abs() == 0
-        return (
-            torch.complex(torch.zeros_like(grad), grad) / z.conj().masked_fill(zero, 1)
-        ).masked_fill(zero, 0)
+        return angle_backward(grad, *ctx.saved_tensors)
 
 
 def _is_concrete(tensor: Tensor) -> bool:

@@ -10,7 +10,7 @@ from torch.autograd import Function
 
 from torch_polar import _torch_private as private
 from torch_polar.dispatch.fallback import read
-from torch_polar.kernels import pointwise
+from torch_polar.kernels import pointwise, shortcut
 from torch_polar.operands import as_planes, plane_dtype
 from torch_polar.tensors import PlanarTensor, PolarTensor
 
@@ -33,6 +33,17 @@ def _cart_value(z: Tensor) -> Tensor:
         return read("cart", z)
 
 
+def polar_backward(grad: Tensor, radius: Tensor, angle: Tensor) -> tuple[Tensor, Tensor]:
+    primitive = pointwise.polar_backward
+    differentiable = (
+        torch.is_grad_enabled() or private.is_transforming() or private.is_batched(grad)
+    )
+    dtype = torch.promote_types(grad.dtype.to_real(), torch.float32)
+    return (primitive.portable if differentiable else primitive.op)(
+        cart(grad), radius, angle, dtype
+    )
+
+
 class _Polar(Function):
     @staticmethod
     def forward(ctx: Any, radius: Tensor, angle: Tensor) -> PolarTensor:
@@ -41,14 +52,7 @@ class _Polar(Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:  # type: ignore[override]
-        arguments = (
-            cart(grad),
-            *ctx.saved_tensors,
-            torch.promote_types(grad.dtype.to_real(), torch.float32),
-        )
-        if torch.is_grad_enabled() or private.is_transforming() or private.is_batched(grad):
-            return pointwise.polar_backward.portable(*arguments)
-        return pointwise.polar_backward.op(*arguments)
+        return polar_backward(grad, *ctx.saved_tensors)
 
 
 class _Exp(Function):
@@ -140,7 +144,8 @@ def _real_tensors(function: str, **arguments: object) -> list[Tensor]:
         ):
             kind = x.dtype if isinstance(x, Tensor) else type(x).__name__
             raise RuntimeError(
-                f"{function}(): {name} must be real, but got {kind}. To convert a complex tensor, use to_polar."
+                f"{function}(): {name} must be real, but got {kind}. "
+                "To convert a complex tensor, use to_polar."
             )
     values: list[Any] = [
         x if isinstance(x, Tensor) else torch.sym_float(x) for x in arguments.values()
@@ -149,7 +154,8 @@ def _real_tensors(function: str, **arguments: object) -> list[Tensor]:
     devices = {t.device for t in tensors if t.dim() or not t.is_cpu} or {t.device for t in tensors}
     if len(devices) > 1:
         raise RuntimeError(
-            f"{function}(): expected all tensors to be on the same device, but got {sorted(map(str, devices))}"
+            f"{function}(): expected all tensors to be on the same device, "
+            f"but got {sorted(map(str, devices))}"
         )
     dtype, device = plane_dtype(torch.result_type(*values)), next(iter(devices), None)
     return [
@@ -181,16 +187,22 @@ def polar(abs: Tensor | float, angle: Tensor | float) -> PolarTensor:
     PolarTensor(abs=[4., 4.],
                 angle=[0., 1.])
     """
+    if (result := shortcut("polar", abs, angle)) is not NotImplemented:
+        return result
     return _polar(*_real_tensors("polar", abs=abs, angle=angle))
 
 
 def cis(angle: Tensor | float) -> PolarTensor:
     """`exp(1j * angle)`, with a modulus of exactly 1."""
+    if (result := shortcut("polar", 1.0, angle)) is not NotImplemented:
+        return result
     return _polar(*_real_tensors("cis", abs=1.0, angle=angle))
 
 
 def exp(z: Tensor) -> PolarTensor:
     """The exponential of any tensor, as a polar one. That takes no trigonometry."""
+    if (result := shortcut("exp_plain", z)) is not NotImplemented:
+        return result
     _check_tensor("exp", z)
     if _is_polar(z):
         return z.exp()  # type: ignore[return-value]
@@ -202,6 +214,8 @@ def exp(z: Tensor) -> PolarTensor:
 
 def to_polar(z: Tensor) -> PolarTensor:
     """Any complex or real tensor as a polar one; a polar one is returned as it is."""
+    if (result := shortcut("to_polar", z)) is not NotImplemented:
+        return result
     _check_tensor("to_polar", z)
     if _is_polar(z):
         return z  # type: ignore[return-value]
@@ -214,6 +228,8 @@ def cart(z: Tensor) -> Tensor:
 
     A tensor that is plain already is returned as it is.
     """
+    if (result := shortcut("cart", z)) is not NotImplemented:
+        return result
     if not isinstance(z, Tensor):
         raise TypeError(f"cart(): expected a tensor, but got {type(z).__name__}")
     if not isinstance(private.unwrap_transforms(z), PlanarTensor):

@@ -12,6 +12,7 @@ from torch_polar import _torch_private as private
 from torch_polar.derivatives import Angle, Product
 from torch_polar.dispatch.fallback import map_tensors, tensors_in
 from torch_polar.functions import cart, to_polar
+from torch_polar.short_path import SHORTCUTS
 from torch_polar.tensors import PlanarTensor, PolarTensor, RealView
 
 _F = TypeVar("_F", bound=Callable[..., Any])
@@ -102,7 +103,7 @@ def pad(input: Tensor, pad: Any, mode: str = "constant", value: float | None = N
     return input.take(F.pad(positions, pad, mode, value))
 
 
-# Hooks and recomputation run inside these, and must find __torch_function__ as the forward pass did.
+# Hooks and recomputation run inside these, and need __torch_function__ as the forward pass did.
 _BACKWARD_PASSES = {
     f: private.past_torch_function(f)
     for f in (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
@@ -121,7 +122,10 @@ def _torch_function(
     args: tuple[Any, ...] = (),
     kwargs: dict[str, Any] | None = None,
 ) -> Any:
-    kwargs = kwargs or {}
+    if not kwargs:
+        kwargs = {}
+        if function in SHORTCUTS and (result := SHORTCUTS[function](*args)) is not NotImplemented:
+            return result
     if (
         function in OVERRIDES
         and (result := OVERRIDES[function](*args, **kwargs)) is not NotImplemented
@@ -150,19 +154,19 @@ def set_data(tensor: PlanarTensor, value: object) -> None:
         value = to_polar(value.detach())
     if type(value) is not type(tensor):
         raise RuntimeError(
-            f"cannot set the data of a {type(tensor).__name__} to a {type(value).__name__} of {value.dtype}: "
-            "use copy_ to write to it, or replace the tensor itself"
+            f"cannot set the data of a {type(tensor).__name__} to a {type(value).__name__} of "
+            f"{value.dtype}: use copy_ to write to it, or replace the tensor itself"
         )
     tensor._rebind(value)  # type: ignore[arg-type]
 
 
 def _can_take_data(tensor: Tensor, source: Tensor) -> bool:
-    """Guards `plain.data = polar`, which asks no subclass and would leave `plain` with no memory."""
+    """Guards `plain.data = polar`, which asks no subclass and would leave `plain` no memory."""
     if type(tensor) is not type(source) and isinstance(source, PlanarTensor):
         if private.torch_function_enabled():  # The assignment itself, not Module.to asking ahead.
             raise RuntimeError(
-                "a plain tensor cannot take a polar one as its data: assign torch_polar.cart(z), or "
-                "make a new nn.Parameter(z) to keep it polar"
+                "a plain tensor cannot take a polar one as its data: assign torch_polar.cart(z), "
+                "or make a new nn.Parameter(z) to keep it polar"
             )
         return False
     if isinstance(tensor, PlanarTensor) and tensor.is_complex() != source.is_complex():

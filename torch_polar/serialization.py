@@ -63,7 +63,7 @@ def _find_fault(fields: Any) -> str | None:
             or plane.dtype not in PLANE_DTYPES
             or plane.requires_grad
         ):
-            return f"a plane must be a dense floating-point tensor, but one has {plane.dtype} and {plane.layout}"
+            return f"a plane must be dense and floating-point, not {plane.layout} and {plane.dtype}"
     if len({(plane.dtype, plane.device, geometry_of(plane)) for plane in planes}) > 1:
         return "the planes differ in dtype, device, size or layout"
     if private.storage_id(planes[0]) == private.storage_id(planes[1]):
@@ -74,7 +74,8 @@ def _find_fault(fields: Any) -> str | None:
 def rebuild(version: int, fields: dict[str, Any]) -> PlanarTensor:
     if isinstance(version, int) and version > VERSION:
         raise RuntimeError(
-            f"this polar tensor was saved in format {version}, but this torch_polar reads formats up to {VERSION}: upgrade it"
+            f"this polar tensor was saved in format {version}, but this torch_polar reads "
+            f"formats up to {VERSION}: upgrade it"
         )
     if fault := _find_fault(fields) if version == VERSION else f"unknown format {version!r}":
         raise RuntimeError(f"malformed polar tensor: {fault}")
@@ -97,7 +98,8 @@ def _reduce(tensor: PlanarTensor, protocol: Any) -> tuple[Any, ...]:
 def _deepcopy(tensor: PlanarTensor, memo: dict[int, Any]) -> PlanarTensor:
     if not tensor.is_leaf:
         raise RuntimeError(
-            "Only Tensors created explicitly by the user (graph leaves) support the deepcopy protocol: detach it first"
+            "Only Tensors created explicitly by the user (graph leaves) support the deepcopy "
+            "protocol: detach it first"
         )
     result = rebuild(VERSION, copy.deepcopy(_fields(tensor), memo))
     if tensor.grad is not None and not isinstance(tensor, torch.nn.Parameter):

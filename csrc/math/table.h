@@ -93,7 +93,10 @@ struct Signature {
 
   template <class Result, class... Operands>
   constexpr Signature(const char* name, bool wide, Result (*)(Operands...))
-      : name(name), wide(wide), returns_planes(std::is_same_v<Result, math::Polar<float>>), outputs(kTensors<Result>) {
+      : name(name),
+        wide(wide),
+        returns_planes(std::is_same_v<Result, math::Polar<float>>),
+        outputs(kTensors<Result>) {
     add<Result>();
     ((starts[operands++] = tensors, add<Operands>()), ...);
   }

@@ -1,26 +1,79 @@
 // The extension module. Importing it registers the native ops.
+//
+// It also holds the short path, which takes the commonest calls from Python straight to the
+// kernels: through __torch_dispatch__, a small op costs ten times what it does on a plain tensor.
+// Its parts are headers of this one file, since each further file would parse all of torch's Python
+// headers.
 #include <Python.h>
+#include <structmember.h>
 
 #include "cpu/loops.h"
+#include "python/slots.h"
 
-namespace torch_polar {
+namespace torch_polar::python {
 namespace {
 
-PyObject* cpu_capability(PyObject*, PyObject*) {
-  constexpr const char* kNames[] = {"DEFAULT", "AVX2", "AVX512"};
-  return PyUnicode_FromString(kNames[static_cast<int>(cpu::capability())]);
+namespace py = pybind11;
+
+template <auto call>
+py::object make_function(int flags, py::handle self) {
+  static PyMethodDef definition{
+      "short_path", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(call)), flags, nullptr};
+  return py::reinterpret_steal<py::object>(
+      checked(PyCFunction_New(&definition, self.ptr())).release());
 }
 
-PyMethodDef functions[] = {
-    {"cpu_capability", cpu_capability, METH_NOARGS, nullptr},
-    {},
-};
+// Returns the short path's functions by name. Each returns NotImplemented to step aside.
+py::dict functions() {
+  py::dict all;
+  for (const c10::ArrayRef<Entry> table :
+       {c10::ArrayRef<Entry>(kMethods), {kAttributes}, {kFunctions}}) {
+    for (const Entry& entry : table)
+      all[entry.name] = make_function<call_function>(METH_FASTCALL, py::capsule(&entry));
+  }
+  return all;
+}
 
-PyModuleDef module = {PyModuleDef_HEAD_INIT, "_C", nullptr, -1, functions, {}, {}, {}, {}};
+void install(const py::kwargs& given) {
+  const auto keep = [&](const char* name) { return py::object(given[name]).release().ptr(); };
+  const auto slot_of = [&](const char* name) {
+    return reinterpret_cast<PyMemberDescrObject*>(given["polar_type"].attr(name).ptr())
+        ->d_member->offset;
+  };
+  package = {reinterpret_cast<PyTypeObject*>(keep("polar_type")),
+             reinterpret_cast<PyTypeObject*>(keep("real_view_type")),
+             slot_of("_magnitude"),
+             slot_of("_phase"),
+             keep("trackers"),
+             keep("polar_backward"),
+             keep("angle_backward"),
+             keep("cart")};
+
+  constexpr int kWithKeywords = METH_FASTCALL | METH_KEYWORDS;
+  py::dict table;
+  for (const Entry& entry : kAttributes) table[entry.name] = py::capsule(&entry);
+  for (const Entry& entry : kMethods)
+    table[entry.name] = make_function<call_method>(kWithKeywords, py::capsule(&entry));
+  for (const py::handle name : given["metadata"]) {
+    const py::object original = py::getattr(THPVariableClass, name);
+    table[name] = PyCallable_Check(original.ptr())
+                      ? make_function<call_quietly>(kWithKeywords, original)
+                      : py::none();
+  }
+  shortcuts = table.release().ptr();
+  fill_slots(package.polar_type);
+}
 
 }  // namespace
-}  // namespace torch_polar
 
-PyMODINIT_FUNC PyInit__C() {
-  return PyModule_Create(&torch_polar::module);
+PYBIND11_MODULE(_C, module) {
+  module.def("cpu_capability", [] {
+    constexpr const char* kNames[] = {"DEFAULT", "AVX2", "AVX512"};
+    return kNames[static_cast<int>(cpu::capability())];
+  });
+  module.def("functions", functions);
+  module.def("install", install);
+  module.def("enable_short_path", [](bool enabled) { short_path_enabled = enabled; });
 }
+
+}  // namespace torch_polar::python

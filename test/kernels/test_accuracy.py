@@ -22,20 +22,30 @@ def dtype(request):
 
 def wide(x):
     x = cart(x).cpu()
-    return x.cdouble().numpy().astype(np.clongdouble) if x.is_complex() else x.double().numpy().astype(np.longdouble)
+    return (
+        x.cdouble().numpy().astype(np.clongdouble)
+        if x.is_complex()
+        else x.double().numpy().astype(np.longdouble)
+    )
 
 
 def sample(dtype, device, spread=0.45, n=N):
     """Moduli over that share of the exponent range; angles everywhere, and close to each axis."""
-    log_modulus = (2 * torch.rand(n, dtype=torch.float64) - 1) * spread * np.log(torch.finfo(dtype).max)
+    log_modulus = (
+        (2 * torch.rand(n, dtype=torch.float64) - 1) * spread * np.log(torch.finfo(dtype).max)
+    )
     angle = (2 * torch.rand(n, dtype=torch.float64) - 1) * np.pi
-    near_axis = (angle * 4 / np.pi).round() * np.pi / 4 + torch.randn(n) * 10 ** (-9 * torch.rand(n))
+    near_axis = (angle * 4 / np.pi).round() * np.pi / 4 + torch.randn(n) * 10 ** (
+        -9 * torch.rand(n)
+    )
     angle = torch.where(torch.rand(n) < 0.3, near_axis, angle)
     return torch.polar(log_modulus.exp(), angle).to(device, dtype)
 
 
 def real_sample(dtype, device, spread=0.45):
-    return sample(torch.complex128, device, spread * np.log(torch.finfo(dtype).max) / 709).real.to(dtype.to_real())
+    return sample(torch.complex128, device, spread * np.log(torch.finfo(dtype).max) / 709).real.to(
+        dtype.to_real()
+    )
 
 
 def check(actual, expected, dtype, bound=8, scale=None):
@@ -75,7 +85,9 @@ def test_polar_near_the_cut_lands_on_the_right_side(real, device):
 
 
 @pytest.mark.parametrize("op", ["mul", "div"])
-@pytest.mark.parametrize("kinds", ["polar polar", "polar plain", "plain polar", "polar real", "real polar"])
+@pytest.mark.parametrize(
+    "kinds", ["polar polar", "polar plain", "plain polar", "polar real", "real polar"]
+)
 def test_mul_and_div(op, kinds, dtype, device):
     kinds = kinds.split()
     plain = [(real_sample if kind == "real" else sample)(dtype, device) for kind in kinds]
@@ -103,7 +115,9 @@ def test_exp(dtype, device):
     z = sample(dtype, device, 1.5 / np.log(torch.finfo(dtype).max)) * 2
     check(to_polar(z).exp(), np.exp(wide(z)), dtype, 8 * (1 + np.abs(wide(z))))
     check(tp.exp(z), np.exp(wide(z)), dtype)
-    z = torch.complex(torch.ones(N, dtype=dtype.to_real(), device=device), real_sample(dtype, device, 0.9))
+    z = torch.complex(
+        torch.ones(N, dtype=dtype.to_real(), device=device), real_sample(dtype, device, 0.9)
+    )
     check(tp.exp(z), np.exp(wide(z)), dtype)
 
 
@@ -136,12 +150,21 @@ def test_number_as_base(base, dtype, device):
     check_pow(torch.pow(base, to_polar(w)), np.clongdouble(base), wide(w), dtype)
 
 
-@pytest.mark.parametrize("shape, dim", [((300,), 0), ((70, 33), 0), ((70, 33), 1), ((9, 5, 3), 1), ((500, 3), 1)])
+@pytest.mark.parametrize(
+    "shape, dim", [((300,), 0), ((70, 33), 0), ((70, 33), 1), ((9, 5, 3), 1), ((500, 3), 1)]
+)
 def test_products(shape, dim, dtype, device):
-    z = torch.polar(1 + 0.1 * torch.randn(shape).double(), 3 * torch.randn(shape).double()).to(device, dtype)
+    z = torch.polar(1 + 0.1 * torch.randn(shape).double(), 3 * torch.randn(shape).double()).to(
+        device, dtype
+    )
     factors = np.cumsum(np.ones(shape), dim)
     check(to_polar(z).cumprod(dim), np.cumprod(wide(z), dim), dtype, 8 * factors)
-    check(to_polar(z).prod(dim, keepdim=True), np.prod(wide(z), dim, keepdims=True), dtype, 8 * shape[dim])
+    check(
+        to_polar(z).prod(dim, keepdim=True),
+        np.prod(wide(z), dim, keepdims=True),
+        dtype,
+        8 * shape[dim],
+    )
 
 
 def test_a_long_product_of_phasors_keeps_its_modulus(device):
@@ -155,8 +178,20 @@ def test_a_long_product_of_phasors_keeps_its_modulus(device):
 @pytest.mark.parametrize("real", [torch.float32, torch.float64])
 def test_products_come_back_from_far_out_of_range(real, lines, device):
     huge = 2.0 ** (100 if real == torch.float32 else 1000)
-    r = torch.tensor([huge] * 50 + [1 / huge] * 100 + [huge] * 50 + [3.0], dtype=real, device=device)
+    r = torch.tensor(
+        [huge] * 50 + [1 / huge] * 100 + [huge] * 50 + [3.0], dtype=real, device=device
+    )
     z = tp.polar(r[:, None].expand(-1, lines), 0.0)
     assert (z.prod(0).abs() == 3).all()
-    expected = {0: huge, 1: torch.inf, 97: torch.inf, 98: huge, 99: 1, 100: 1 / huge, 101: 0, 199: 1, 200: 3}
+    expected = {
+        0: huge,
+        1: torch.inf,
+        97: torch.inf,
+        98: huge,
+        99: 1,
+        100: 1 / huge,
+        101: 0,
+        199: 1,
+        200: 3,
+    }
     assert z.cumprod(0).abs()[list(expected), -1].tolist() == list(expected.values())

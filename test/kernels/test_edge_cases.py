@@ -66,9 +66,17 @@ def kind(z):
 
 
 def test_axes_round_trip_exactly(dtype, device):
-    z = torch.tensor([z for z in SPECIAL if 0 in (z.real, z.imag) and not cmath.isnan(z)], dtype=dtype, device=device)
+    z = torch.tensor(
+        [z for z in SPECIAL if 0 in (z.real, z.imag) and not cmath.isnan(z)],
+        dtype=dtype,
+        device=device,
+    )
     polar = to_polar(z)
-    for actual, real, imag in [(polar, z.real, z.imag), (-polar, -z.real, -z.imag), (polar.conj(), z.real, -z.imag)]:
+    for actual, real, imag in [
+        (polar, z.real, z.imag),
+        (-polar, -z.real, -z.imag),
+        (polar.conj(), z.real, -z.imag),
+    ]:
         assert_same_bits(cart(actual).imag, imag)
         # The two sides of the imaginary axis have one phase.
         assert_same_bits(cart(actual).real, torch.where(imag == 0, real, 0.0))
@@ -108,10 +116,14 @@ def test_mul_and_div_of_special_values(polar, dtype, device):
 
 @pytest.mark.parametrize("name", ["sqrt", "log", "exp"])
 def test_special_values_follow_c(name, dtype, device):
-    values = [z for z in SPECIAL if cmath.isfinite(z) or (0 in (z.real, z.imag) and cmath.isinf(z.real))]
+    values = [
+        z for z in SPECIAL if cmath.isfinite(z) or (0 in (z.real, z.imag) and cmath.isinf(z.real))
+    ]
     actual = getattr(to_polar(torch.tensor(values, dtype=dtype, device=device)), name)().tolist()
     for z, result in zip(values, actual, strict=True):
-        expected = complex(-inf, cmath.phase(z)) if name == "log" and z == 0 else getattr(cmath, name)(z)
+        expected = (
+            complex(-inf, cmath.phase(z)) if name == "log" and z == 0 else getattr(cmath, name)(z)
+        )
         assert matches(result, expected, "norm", 1e-6), z
         assert math.copysign(1, result.imag) == math.copysign(1, expected.imag), z
 
@@ -122,7 +134,9 @@ def test_pow_of_special_values(exponent, dtype, device):
 
     def power(w):
         if exponent != "number":
-            w = torch.full(z.shape, w, dtype=dtype.to_real() if exponent == "real" else dtype, device=device)
+            w = torch.full(
+                z.shape, w, dtype=dtype.to_real() if exponent == "real" else dtype, device=device
+            )
         return (z ** (to_polar(w) if exponent == "polar" else w)).tolist()
 
     assert power(0) == [1] * len(SPECIAL)
@@ -132,7 +146,11 @@ def test_pow_of_special_values(exponent, dtype, device):
 
 
 def test_exp_of_a_lost_angle(dtype, device):
-    z = torch.tensor([complex(x, y) for x in (-inf, -1e4, 0, 1e4, inf) for y in (inf, nan)], dtype=dtype, device=device)
+    z = torch.tensor(
+        [complex(x, y) for x in (-inf, -1e4, 0, 1e4, inf) for y in (inf, nan)],
+        dtype=dtype,
+        device=device,
+    )
     assert list(map(kind, tp.exp(z).tolist())) == ["zero"] * 2 + ["nan"] * 6 + ["inf"] * 2
 
 
@@ -162,16 +180,30 @@ def test_gradients_of_huge_and_tiny_values(name, modulus, device):
 def test_gradients_at_zero_are_zero(name, device):
     z = tp.polar(0.0, torch.tensor([0.0, 1.0, -3.0], device=device)).requires_grad_()
     for create_graph in (False, True):
-        assert torch.autograd.grad(GRADIENTS[name][0](z).sum(), z, create_graph=create_graph)[0].tolist() == [0] * 3
+        assert (
+            torch.autograd.grad(GRADIENTS[name][0](z).sum(), z, create_graph=create_graph)[
+                0
+            ].tolist()
+            == [0] * 3
+        )
 
 
 @pytest.mark.parametrize(
     "moduli",
-    [[1e25, 1e25, 1e-25, 1e-25], [1e-25, 1e-25, 1], [1e25, 1e25, 0, 1e-30], [0, 2, 0, 3], [1e20, 1e20, 1e-3, 1e-3], [2, 0, 1e-30, 1e30, 3]],
+    [
+        [1e25, 1e25, 1e-25, 1e-25],
+        [1e-25, 1e-25, 1],
+        [1e25, 1e25, 0, 1e-30],
+        [0, 2, 0, 3],
+        [1e20, 1e20, 1e-3, 1e-3],
+        [2, 0, 1e-30, 1e30, 3],
+    ],
 )
 @pytest.mark.parametrize("cumulative", [False, True])
 def test_gradients_of_products_that_leave_the_range(moduli, cumulative, device):
-    z = tp.polar(torch.tensor(moduli, device=device), torch.arange(len(moduli), device=device)).requires_grad_()
+    z = tp.polar(
+        torch.tensor(moduli, device=device), torch.arange(len(moduli), device=device)
+    ).requires_grad_()
     result = z.cumprod(0) if cumulative else z.prod()
     (actual,) = torch.autograd.grad(result, z, torch.ones_like(result))
     factors = z.tolist()

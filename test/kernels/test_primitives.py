@@ -45,7 +45,9 @@ def test_matches_its_twin(primitive, real, device):
     tensors = inputs(primitive, (131,), real if real != torch.float16 else torch.float32, device)
     tensors = [t.to(real.to_complex() if t.is_complex() else real) for t in tensors]
     tolerance = (4 if real == torch.float16 else 64) * torch.finfo(real).eps
-    for a, e in zip(run(primitive.op, tensors, real), run(primitive.portable, tensors, real), strict=True):
+    for a, e in zip(
+        run(primitive.op, tensors, real), run(primitive.portable, tensors, real), strict=True
+    ):
         assert a.dtype == e.dtype
         a, e = (x.to(torch.complex128) for x in (a, e))
         torch.testing.assert_close(a, e, rtol=tolerance, atol=tolerance)
@@ -62,7 +64,9 @@ def test_bits_do_not_depend_on_neighbours(primitive, real, device):
         parts = (torch.view_as_real(tensor) if tensor.is_complex() else tensor).view(-1)
         parts[torch.randint(len(parts), (14,))] = special.repeat(2)
     alone = [run(primitive.op, [t[i] for t in tensors], real) for i in range(67)]
-    assert_all_same_bits(run(primitive.op, tensors, real), map(torch.stack, zip(*alone, strict=True)))
+    assert_all_same_bits(
+        run(primitive.op, tensors, real), map(torch.stack, zip(*alone, strict=True))
+    )
 
 
 @st.composite
@@ -77,17 +81,36 @@ def relaid(draw, tensor):
             tensor = one.expand_as(tensor) if how == "expand" else one
     if draw(st.booleans()):
         order = draw(st.permutations(range(tensor.dim())))
-        tensor = tensor.permute(order).contiguous().permute([order.index(d) for d in range(len(order))])
+        tensor = (
+            tensor.permute(order).contiguous().permute([order.index(d) for d in range(len(order))])
+        )
     tensor = tensor.conj() if draw(st.booleans()) else tensor
     return torch._neg_view(tensor) if draw(st.integers(0, 4)) == 0 else tensor
 
 
-SHAPES = [(), (0, 3), (1,), (37,), (1100,), (300, 2), (3, 70), (70, 65), (5, 4, 3), (2, 600), (40, 3, 21)]
+SHAPES = [
+    (),
+    (0, 3),
+    (1,),
+    (37,),
+    (1100,),
+    (300, 2),
+    (3, 70),
+    (70, 65),
+    (5, 4, 3),
+    (2, 600),
+    (40, 3, 21),
+]
 
 
 @needs_native
 @settings(max_examples=400)
-@given(st.sampled_from(PRIMITIVES), st.sampled_from(SHAPES), st.sampled_from([torch.float16, torch.float32, torch.float64]), st.data())
+@given(
+    st.sampled_from(PRIMITIVES),
+    st.sampled_from(SHAPES),
+    st.sampled_from([torch.float16, torch.float32, torch.float64]),
+    st.data(),
+)
 def test_bits_do_not_depend_on_layout(primitive, shape, real, data):
     tensors = [data.draw(relaid(t)) for t in inputs(primitive, shape)]
     dense = [t.resolve_conj().resolve_neg().contiguous() for t in torch.broadcast_tensors(*tensors)]
@@ -166,7 +189,18 @@ def test_products_check_their_arguments(op):
 @needs_native
 @pytest.mark.parametrize(
     "expression",
-    ["z * w", "z * z.conj()", "w / z", "z * mask", "z.t() ** 0.3", "z / z[0]", "2 ** z", "z.cumprod(0)", "z.log()", "polar(2, x)"],
+    [
+        "z * w",
+        "z * z.conj()",
+        "w / z",
+        "z * mask",
+        "z.t() ** 0.3",
+        "z / z[0]",
+        "2 ** z",
+        "z.cumprod(0)",
+        "z.log()",
+        "polar(2, x)",
+    ],
 )
 def test_allocates_nothing_but_the_result(expression):
     z, w = random_polar(200, 200), torch.randn(200, 200, dtype=torch.complex64)
@@ -174,5 +208,7 @@ def test_allocates_nothing_but_the_result(expression):
     with torch.profiler.profile(profile_memory=True) as profile:
         result = eval(expression, names)
     events = profile.profiler.kineto_results.events()
-    allocated = sum(event.nbytes() for event in events if event.name() == "[memory]" and event.nbytes() > 0)
+    allocated = sum(
+        event.nbytes() for event in events if event.name() == "[memory]" and event.nbytes() > 0
+    )
     assert 1 <= allocated / (result.numel() * result.itemsize) < 1.05

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from torch_polar import _torch_private as private
 from torch_polar._torch_private import Op
-from torch_polar.dispatch import (
+from torch_polar.dispatch import (  # noqa: F401 (importing registers the rules)
     arithmetic,
     collectives,
     factories,
@@ -18,12 +18,15 @@ from torch_polar.dispatch import (
     views,
     writes,
 )
-from torch_polar.dispatch.fallback import fall_back, read
+from torch_polar.dispatch.fallback import Args, Kwargs, fall_back, read
 from torch_polar.dispatch.registry import HANDLERS, RULES, rule_behind
+from torch_polar.operands import plane_dtype
 from torch_polar.tensors import PlanarTensor, PolarTensor, RealView
 
 aten = torch.ops.aten
 _FAMILIAR = frozenset((PolarTensor, RealView, *private.TRACING_TYPES))
+_PRODUCTS = frozenset((aten.mul.Tensor, aten.div.Tensor))
+_COPIES = frozenset((aten.detach.default, aten.clone.default))
 
 
 def _by_rule(op: Op, *args: Any, **kwargs: Any) -> Any:
@@ -52,44 +55,42 @@ def _route(op: Op) -> Callable[..., Any]:
     return fall_back
 
 
-def _keep_gradient_plain(op: Op, args: tuple[Any, ...], node: Any) -> tuple[Any, ...]:
-    """Adjusts an op that torch calls on its own in a backward pass, so that it returns plain.
+def _as_gradient(x: Any) -> Any:
+    is_real = isinstance(x, Tensor) and x.is_floating_point()
+    return x.to(plane_dtype(x.dtype).to_complex()) if is_real else x
+
+
+def _for_torch(op: Op, types: tuple[type, ...], args: Args, kwargs: Kwargs) -> Any:
+    """Runs an op that torch called on its own, and keeps gradients plain.
 
     A derivative is linear in the incoming gradient, so one that is plain and complex stays so. A
     real one would turn polar in a product (as in abs and the norms), and would then lose its
     smaller part. One that a user's code made polar is converted as it reaches a leaf.
     """
-    if op in (aten.mul.Tensor, aten.div.Tensor):
-        return tuple(
-            x.to(torch.promote_types(x.dtype, torch.complex32))
-            if isinstance(x, Tensor) and x.is_floating_point()
-            else x
-            for x in args
-        )
-    if op in (aten.detach.default, aten.clone.default) and node.name().endswith("AccumulateGrad"):
-        return (read("grad", args[0]),)
-    return args
+    if op in _PRODUCTS and PolarTensor in types and private.current_autograd_node() is not None:
+        args = tuple(map(_as_gradient, args))
+    elif (
+        op in _COPIES
+        and (node := private.current_autograd_node())
+        and node.name().endswith("AccumulateGrad")
+    ):
+        return read("grad", args[0])
+    return _run(op, types, args, kwargs)
+
+
+def _run(op: Op, types: tuple[type, ...], args: Args, kwargs: Kwargs) -> Any:
+    route = _route(op) if _FAMILIAR.issuperset(types) else fall_back
+    return route(op, *args, **kwargs)
 
 
 def _dispatch(
-    cls: type,
-    op: Op,
-    types: tuple[type, ...],
-    args: tuple[Any, ...] = (),
-    kwargs: dict[str, Any] | None = None,
+    cls: type, op: Op, types: tuple[type, ...], args: Args = (), kwargs: Kwargs | None = None
 ) -> Any:
     # A call from Python has been through __torch_function__, which leaves that switched off.
-    if private.torch_function_enabled():
-        with private.no_torch_function():
-            if (node := private.current_autograd_node()) is not None:
-                args = _keep_gradient_plain(op, args, node)
-                if op in (aten.detach.default, aten.clone.default) and not isinstance(
-                    args[0], PlanarTensor
-                ):
-                    return args[0]
-            return _dispatch(cls, op, types, args, kwargs)
-    route = _route(op) if _FAMILIAR.issuperset(types) else fall_back
-    return route(op, *args, **(kwargs or {}))
+    if not private.torch_function_enabled():
+        return _run(op, types, args, kwargs or {})
+    with private.no_torch_function():
+        return _for_torch(op, types, args, kwargs or {})
 
 
 PlanarTensor.__torch_dispatch__ = classmethod(_dispatch)  # type: ignore[assignment]

@@ -11,7 +11,7 @@ from torch_polar import _torch_private as private
 from torch_polar import conversions
 from torch_polar._torch_private import Op
 from torch_polar.dispatch.staging import Staging
-from torch_polar.kernels import pointwise
+from torch_polar.kernels import pointwise, shortcut
 from torch_polar.tensors import PlanarTensor, PolarTensor
 
 Args = tuple[Any, ...]
@@ -133,7 +133,18 @@ class Conversion:
         return map_tensors(restore, self.result)
 
 
+@functools.cache
+def _only_reads_positionally(op: Op) -> bool:
+    return not _written_arguments(op) and not any(
+        a.is_keyword and "Tensor" in a.type for a in private.arguments_of(op)
+    )
+
+
 def fall_back(op: Op, *args: Any, **kwargs: Any) -> Any:
+    if _only_reads_positionally(op):
+        result = shortcut("fall_back", private.callable_of(op), args, kwargs)
+        if result is not NotImplemented:
+            return result
     with private.lazy_bits_enabled():
         if _written_arguments(op) or any(t.dtype is torch.complex32 for t in tensors_in(*args)):
             return Conversion(op, args, kwargs, written_by(op, args, kwargs)).commit()

@@ -33,8 +33,9 @@ def _outline(tensor: Tensor) -> Tensor:
 def _fill_in(outline: Tensor, source: PlanarTensor) -> PlanarTensor:
     if outline.dtype.to_real() != source._phase.dtype:
         raise RuntimeError(
-            f"cannot view a polar tensor of {source._phase.dtype.to_complex()} as {outline.dtype}: it is "
-            "stored as magnitude and phase, so those bits do not exist. View torch_polar.cart(z) instead."
+            f"cannot view a polar tensor of {source._phase.dtype.to_complex()} as {outline.dtype}: "
+            "it is stored as magnitude and phase, so those bits do not exist. View "
+            "torch_polar.cart(z) instead."
         )
     kind = PolarTensor if outline.is_complex() else RealView
     return kind._over(source, geometry_of(outline))._with_bits(outline.is_conj(), outline.is_neg())
@@ -79,11 +80,13 @@ def restride(op: Op, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     if not isinstance(tensor, PlanarTensor):
         return op(tensor, *args, **kwargs)
     outline = op(_outline(tensor), *args, **kwargs)
+    source = tensor
     if _storage_size(outline) > _storage_size(tensor):
         elements = -(-_storage_size(outline) // (2 if isinstance(tensor, RealView) else 1))
         for plane in tensor._stored():
             plane.as_strided((0,), (1,), 0).resize_(elements)
-    tensor._rebind(_fill_in(outline, tensor))
+        source = PolarTensor._wrap(tensor._stored())
+    tensor._rebind(_fill_in(outline, source))
     return tensor
 
 

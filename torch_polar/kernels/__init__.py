@@ -1,9 +1,18 @@
 """The primitives on planes: native ops, their portable twins, and the loader."""
 
+from typing import Any
+
 from torch_polar.kernels.loader import native
 from torch_polar.kernels.primitive import Planes
 
-__all__ = ["Planes", "cpu_capability", "native"]
+__all__ = ["Planes", "cpu_capability", "native", "shortcut"]
+
+SHORTCUTS = native.functions() if native else {}
+
+
+def shortcut(name: str, *args: Any) -> Any:
+    """Tries the short path (see csrc/python/), which returns NotImplemented to step aside."""
+    return SHORTCUTS[name](*args) if SHORTCUTS else NotImplemented
 
 
 def cpu_capability() -> str:

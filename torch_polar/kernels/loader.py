@@ -44,8 +44,10 @@ def _load() -> ModuleType | None:
         return None
     try:
         spec = importlib.util.spec_from_file_location("torch_polar.kernels._C", _binary())
-        assert spec is not None
-        return importlib.util.module_from_spec(spec)
+        assert spec is not None and spec.loader is not None
+        module = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+        return module
     except (build.BuildError, OSError, ImportError) as error:
         warnings.warn(
             f"torch_polar could not get its native kernels:\n{str(error)[-3000:]}\n"

@@ -14,7 +14,8 @@ _Self = TypeVar("_Self", bound="PlanarTensor")
 
 NO_DATA_POINTER = (
     "a polar tensor is stored as magnitude and phase, so there is no memory of real and imaginary "
-    "parts to point to. Use torch_polar.cart(z) for a plain tensor, or .clone() on a real view of z."
+    "parts to point to. Use torch_polar.cart(z) for a plain tensor, or .clone() on a real view "
+    "of z."
 )
 
 
@@ -41,7 +42,8 @@ class PlanarTensor(Tensor):
 
     def __new__(cls, *args: Any, **kwargs: Any) -> NoReturn:
         raise TypeError(
-            f"{cls.__name__} has no constructor: use torch_polar.polar(abs, angle) or torch_polar.to_polar(z)"
+            f"{cls.__name__} has no constructor: use torch_polar.polar(abs, angle) or "
+            "torch_polar.to_polar(z)"
         )
 
     @classmethod
@@ -56,11 +58,13 @@ class PlanarTensor(Tensor):
         if base is not None and base.is_inference() != torch.is_inference_mode_enabled():
             with private.inference_mode_set_to(base.is_inference()):
                 return cls._make(planes, geometry, dtype, base)
-        self = private.make_wrapper(cls, geometry, dtype, planes[0].device)
+        is_new = base is None and type(planes[0]) is Tensor
+        nbytes = 2 * planes[0].untyped_storage().nbytes() if is_new else None
+        self = private.make_wrapper(cls, geometry, dtype, planes[0].device, nbytes)
         self._magnitude, self._phase = planes
         if base is not None:
             private.share_storage(self, base)
-        elif type(planes[0]) is Tensor:
+        elif is_new:
             private.forbid_data_access(self)
         return self
 
@@ -119,7 +123,8 @@ class PlanarTensor(Tensor):
                 ("conjugate", "resolve_conj") if self.is_conj() else ("negative", "resolve_neg")
             )
             raise RuntimeError(
-                f"Can't call numpy() on Tensor that has {bit} bit set. Use tensor.{method}().numpy() instead."
+                f"Can't call numpy() on Tensor that has {bit} bit set. "
+                f"Use tensor.{method}().numpy() instead."
             )
         array: np.ndarray = self._export(Tensor.numpy, force=force)
         array.flags.writeable = not self.is_cpu or self.is_conj() or self.is_neg()

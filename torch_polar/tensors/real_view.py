@@ -1,6 +1,5 @@
 """RealView: `.real`, `.imag`, `view_as_real`, and every view of those."""
 
-
 import torch
 from torch import Tensor
 
@@ -30,7 +29,7 @@ def _is_paired(geometry: Geometry, odd_dims: list[int]) -> bool:
 
 
 def _cover(geometry: Geometry) -> Geometry:
-    """The complex elements that a real view touches; for an irregular view, all between its ends."""
+    """The complex elements that a real view touches; if it is irregular, all between its ends."""
     sizes, strides, offset = (
         list(geometry.sizes),
         [s // 2 for s in geometry.strides],

@@ -1,0 +1,39 @@
+"""Installs the short path, which takes small ops from Python straight to the kernels.
+
+It is in csrc/python/. It gives the bits of the dispatched route, and steps aside for anything
+unusual: modes, functorch, tracing, other subclasses, keyword arguments.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_polar import conversions, derivatives, functions, kernels
+from torch_polar.tensors import PolarTensor, RealView
+
+# These say nothing of the values, so they need no __torch_function__.
+_METADATA = """
+    shape dtype device ndim requires_grad is_leaf grad_fn grad is_cuda is_cpu size dim numel stride
+    storage_offset is_complex is_floating_point is_contiguous is_conj is_neg is_inference
+"""
+
+# For calls that arrive by __torch_function__.
+SHORTCUTS: dict[Callable[..., Any], Callable[..., Any]] = {
+    function: shortcut
+    for name, shortcut in kernels.SHORTCUTS.items()
+    for namespace in (torch, Tensor)
+    if callable(function := getattr(namespace, name, None)) and function is not torch.polar
+}
+
+if kernels.native:
+    kernels.native.install(
+        polar_type=PolarTensor,
+        real_view_type=RealView,
+        metadata=_METADATA.split(),
+        trackers=conversions.trackers,
+        polar_backward=functions.polar_backward,
+        angle_backward=derivatives.angle_backward,
+        cart=functions.cart,
+    )
