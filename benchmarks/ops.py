@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -69,7 +70,7 @@ def report(n: int, dtype: torch.dtype, only: list[str]) -> None:
         if only and case.name not in only:
             continue
         source, target = torch.ones(2, n * case.reals_moved // 2, dtype=dtype.to_real())
-        calls = [case.ours, case.torch, case.numpy, lambda a=target, b=source: a.copy_(b)]
+        calls = [case.ours, case.torch, case.numpy, partial(target.copy_, source)]
         ours, *peers, copy = (1e9 * seconds / n for seconds in seconds_per_call(calls, batch=0.03))
         gain = min(peers) / ours
         floor = (

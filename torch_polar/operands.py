@@ -1,6 +1,7 @@
 """Dtypes of results, and how numbers and plain tensors become operands of primitives."""
 
 import math
+from typing import TypeGuard
 
 import torch
 from torch import Tensor
@@ -41,7 +42,7 @@ def result_dtype(a: Operand, b: Operand) -> torch.dtype:
     )
 
 
-def is_plain_complex(x: object) -> bool:
+def is_plain_complex(x: object) -> TypeGuard[Tensor]:
     return isinstance(x, Tensor) and not isinstance(x, PolarTensor) and x.is_complex()
 
 

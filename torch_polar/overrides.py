@@ -91,7 +91,8 @@ def where(*args: Any, **kwargs: Any) -> Tensor:
     z = next((x for x in args[1:] if isinstance(x, PolarTensor)), None)
     if z is None or kwargs or all(isinstance(x, Tensor) for x in args):
         return NotImplemented
-    return torch.where(*(x if isinstance(x, Tensor) else to_polar(z.new_full((), x)) for x in args))
+    condition, a, b = (x if isinstance(x, Tensor) else to_polar(z.new_full((), x)) for x in args)
+    return torch.where(condition, a, b)
 
 
 @override(F.pad)

@@ -86,9 +86,8 @@ def where(condition: Tensor, a: Tensor, b: Tensor) -> PolarTensor:
     if condition.is_complex() or is_plain_complex(a) or is_plain_complex(b):
         return NotImplemented
     dtype = result_dtype(a, b)
-    return _join(
-        *map(functools.partial(torch.where, condition), _planes_of(a, dtype), _planes_of(b, dtype))
-    )
+    pairs = zip(_planes_of(a, dtype), _planes_of(b, dtype), strict=True)
+    return _join(*(torch.where(condition, x, y) for x, y in pairs))
 
 
 # Ops that put a number or a tensor into their first argument, and where among the rest it stands.

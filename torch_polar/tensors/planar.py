@@ -40,7 +40,7 @@ class PlanarTensor(Tensor):
     _magnitude: Tensor
     _phase: Tensor
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> NoReturn:
+    def __new__(cls: type[_Self], *args: Any, **kwargs: Any) -> _Self:
         raise TypeError(
             f"{cls.__name__} has no constructor: use torch_polar.polar(abs, angle) or "
             "torch_polar.to_polar(z)"
@@ -133,7 +133,7 @@ class PlanarTensor(Tensor):
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.array(self.numpy(), dtype=dtype, copy=copy)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         with private.no_torch_function():
             if type(self._phase) is Tensor and not self.is_meta:
                 return self._describe()
