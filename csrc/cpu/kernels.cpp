@@ -132,8 +132,9 @@ std::tuple<at::Tensor, at::Tensor> product(const at::Tensor& magnitude, const at
   for (const at::Tensor& plane : {lines.magnitude, lines.phase}) {
     advise_huge_pages(plane.mutable_data_ptr(), plane.nbytes());
   }
-  const bool across = lines.starts.ndim() > 0 && lines.starts.shape()[0] >= 4 &&
-                      (lines.starts.strides(2)[0] < lines.steps[2] || lines.length < 32);
+  const bool across =
+      lines.starts.ndim() > 0 && lines.starts.shape()[0] >= 4 &&
+      (lines.starts.strides(2)[0] < lines.steps[2] || (!kCumulative && lines.length < 32));
   const Products job{kCumulative,  across,     dtype, magnitude.scalar_type(),
                      lines.length, lines.steps};
   const auto loop = POLAR_BEST_LOOP(product_loop);

@@ -9,8 +9,9 @@ namespace {
 
 using math::flipsign;
 
+// An input is read at `index & mask`: with a mask of 0, one vector stands for a whole array.
 template <class T>
-using DenseLoop = void (*)(T* const* data, const T* signs, int64_t count);
+using DenseLoop = void (*)(T* const* data, const T* signs, const int64_t* masks, int64_t count);
 
 // The arrays of one call, read and written as the numbers that formulas take.
 template <class T>
@@ -18,16 +19,17 @@ struct Arrays {
   using V = Lanes<T>;
   T* data[kMaxTensors];
   V signs[kMaxTensors];
+  int64_t masks[kMaxTensors];
 
   POLAR_INLINE V read(V*, int k, int64_t i, int64_t count) const {
-    return flipsign(load(data[k] + i, count), signs[k]);
+    return flipsign(load(data[k] + (i & masks[k]), count), signs[k]);
   }
   POLAR_INLINE math::Polar<V> read(math::Polar<V>*, int k, int64_t i, int64_t count) const {
     return {read(static_cast<V*>(nullptr), k, i, count),
             read(static_cast<V*>(nullptr), k + 1, i, count)};
   }
   POLAR_INLINE math::Cart<V> read(math::Cart<V>*, int k, int64_t i, int64_t count) const {
-    const math::Cart<V> z = load_complex(data[k] + 2 * i, count);
+    const math::Cart<V> z = load_complex(data[k] + 2 * (i & masks[k]), count);
     return {z.real, flipsign(z.imag, signs[k])};
   }
 
@@ -67,13 +69,14 @@ POLAR_INLINE void prefetch_outputs(const Arrays<T>& arrays, int64_t i) {
 }
 
 template <Op op, class T>
-void dense_loop(T* const* data, const T* signs, int64_t count) {
+void dense_loop(T* const* data, const T* signs, const int64_t* masks, int64_t count) {
   constexpr typename Formula<op>::template Function<Lanes<T>>* kType = nullptr;
   constexpr std::make_index_sequence<signature_of(op).operands> kOperands;
   Arrays<T> arrays;
   for (int k = 0; k < signature_of(op).tensors; ++k) {
     arrays.data[k] = data[k];
     arrays.signs[k] = Lanes<T>(signs[k]);
+    arrays.masks[k] = masks[k];
   }
   int64_t i = 0;
   for (; i + kLanes<T> <= count; i += kLanes<T>) {
@@ -90,9 +93,12 @@ template <class T>
 constexpr DenseLoop<T> kDenseLoops[] = {TORCH_POLAR_PRIMITIVES(POLAR_DENSE_LOOP)};
 #undef POLAR_DENSE_LOOP
 
-constexpr int64_t kBlock = 512;       // Numbers staged at a time: all buffers fit the L1 cache.
-constexpr int64_t kShortRow = 48;     // Rows shorter than this are packed together.
-constexpr int64_t kTileColumns = 32;  // A transposed operand is read whole cache lines at a time.
+constexpr int64_t kBlock = 512;    // Numbers staged at a time: all buffers fit the L1 cache.
+constexpr int64_t kShortRow = 48;  // Rows shorter than this are packed together.
+// A transposed operand is read whole cache lines at a time.
+constexpr int64_t kTileColumns = 128;
+template <class T>
+constexpr int64_t kTileRows = 64 / sizeof(T);
 
 template <class T>
 void strided_loop(const Pointwise& job, char* const* data, const int64_t* strides, int64_t columns,
@@ -101,45 +107,57 @@ void strided_loop(const Pointwise& job, char* const* data, const int64_t* stride
   const DenseLoop<T> loop = kDenseLoops<T>[static_cast<int>(job.op)];
   const int tensors = signature.tensors;
   const int64_t* row_strides = strides + tensors;
+  const bool packed = rows > 1 && columns < kShortRow;
 
   T signs[kMaxTensors];
-  int64_t widths[kMaxTensors];
-  bool dense_rows[kMaxTensors], all_dense = true, transposed = false;
+  int64_t widths[kMaxTensors], masks[kMaxTensors];
+  bool in_place[kMaxTensors], staged = false, transposed = false;
   for (int k = 0; k < tensors; ++k) {
     signs[k] = job.negated[k] ? -1 : 1;
     widths[k] = signature.is_complex[k] ? 2 : 1;
-    dense_rows[k] = job.types[k] == c10::CppTypeToScalarType<T>::value &&
-                    strides[k] == widths[k] * static_cast<int64_t>(sizeof(T));
-    all_dense &= dense_rows[k];
+    const bool constant = k >= signature.outputs && strides[k] == 0 && !(packed && row_strides[k]);
+    masks[k] = constant ? 0 : -1;
+    in_place[k] = job.types[k] == c10::CppTypeToScalarType<T>::value &&
+                  strides[k] == widths[k] * static_cast<int64_t>(sizeof(T)) &&
+                  !(packed && row_strides[k] != columns * strides[k]);
+    staged |= !in_place[k] && !constant;
     transposed |= rows > 1 && row_strides[k] != 0 && row_strides[k] < strides[k];
   }
-  const int64_t block_columns = std::min(columns, transposed  ? kTileColumns
-                                                  : all_dense ? columns
-                                                              : kBlock);
-  const int64_t block_rows = transposed || columns < kShortRow ? kBlock / block_columns : 1;
+  const int64_t block_columns = std::min(columns, transposed ? kTileColumns
+                                                  : staged   ? kBlock
+                                                             : columns);
+  const int64_t block_rows = packed ? kBlock / columns : transposed ? kTileRows<T> : 1;
 
-  alignas(64) T buffers[kMaxTensors][2 * kBlock];
+  alignas(64) T buffers[kMaxTensors][2 * kTileRows<T> * kTileColumns + kGatherSlack];
   Block held[kMaxTensors] = {};
   for (int64_t row = 0; row < rows; row += block_rows) {
     for (int64_t column = 0; column < columns; column += block_columns) {
       const int64_t height = std::min(block_rows, rows - row);
       const int64_t length = std::min(block_columns, columns - column);
       T* arrays[kMaxTensors];
+      int64_t pitches[kMaxTensors];
       for (int k = 0; k < tensors; ++k) {
         char* start = data[k] + row * row_strides[k] + column * strides[k];
-        if (dense_rows[k] && (height == 1 || row_strides[k] == length * strides[k])) {
+        if (in_place[k]) {
           arrays[k] = reinterpret_cast<T*>(start);
+          pitches[k] = row_strides[k] / static_cast<int64_t>(sizeof(T));
           continue;
         }
+        const int64_t across = masks[k] ? length : kLanes<T>,
+                      down = masks[k] || !packed ? height : 1;
         arrays[k] = buffers[k];
+        pitches[k] = across * widths[k];
         // A broadcast operand is often in its buffer already.
-        if (held[k].data == start && held[k].columns == length && held[k].rows >= height) continue;
-        held[k] = {start, job.types[k], widths[k], length, strides[k], height, row_strides[k]};
+        if (held[k].data == start && held[k].columns == across && held[k].rows >= down) continue;
+        held[k] = {start, job.types[k], widths[k], across, strides[k], down, row_strides[k]};
         if (k >= signature.outputs) gather(held[k], buffers[k]);
       }
-      loop(arrays, signs, height * length);
+      for (int64_t left = packed ? 1 : height; left > 0; --left) {
+        loop(arrays, signs, masks, packed ? height * length : length);
+        for (int k = 0; k < tensors && left > 1; ++k) arrays[k] += pitches[k];
+      }
       for (int k = 0; k < signature.outputs; ++k) {
-        if (arrays[k] == buffers[k]) scatter(held[k], buffers[k]);
+        if (!in_place[k]) scatter(held[k], buffers[k]);
       }
     }
   }

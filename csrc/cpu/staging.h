@@ -5,6 +5,7 @@
 #include <c10/core/ScalarType.h>
 
 #include <algorithm>
+#include <utility>
 
 #include "cpu/vector.h"
 
@@ -38,9 +39,50 @@ POLAR_INLINE void convert_run(To* __restrict to, const From* __restrict from, in
   for (; i < count; ++i) to[i] = static_cast<To>(from[i]);
 }
 
+// A constant step lets the compiler use vector loads and shuffles.
+template <int kStep, class To, class From>
+void gather_run(To* __restrict to, const From* __restrict from, int64_t count) {
+  for (int64_t i = 0; i < count; ++i) to[i] = static_cast<To>(from[i * kStep]);
+}
+
+template <class To, class From>
+void gather_run(To* __restrict to, const From* __restrict from, int64_t step, int64_t count) {
+  if constexpr (std::is_floating_point_v<From>) {
+    if (step == 2) return gather_run<2>(to, from, count);
+    if (step == 3) return gather_run<3>(to, from, count);
+  }
+  for (int64_t i = 0; i < count; ++i) to[i] = static_cast<To>(from[i * step]);
+}
+
+// Of a block whose columns are dense. Returns how many whole rows and columns it has moved.
+template <class Stored, class T>
+std::pair<int64_t, int64_t> transpose_tiles([[maybe_unused]] const Block& block,
+                                            [[maybe_unused]] T* buffer) {
+#ifdef POLAR_HAS_VECTORS
+  if constexpr (std::is_same_v<Stored, float> && std::is_same_v<T, float>) {
+    constexpr int64_t kTile = kLanes<float>;
+    const int64_t rows = block.rows / kTile * kTile, columns = block.columns / kTile * kTile;
+    const int64_t step = block.column_stride / sizeof(float);
+    const float* from = reinterpret_cast<const float*>(block.data);
+    for (int64_t column = 0; column < columns; column += kTile) {
+      for (int64_t row = 0; row < rows; row += kTile) {
+        at::vec::transpose_mxn<float, kTile, kTile>(
+            from + column * step + row, step, buffer + row * block.columns + column, block.columns);
+      }
+    }
+    return {rows, columns};
+  }
+#endif
+  return {0, 0};
+}
+
+// Gathering a block of several rows may overwrite this many numbers after it in the buffer.
+constexpr int64_t kGatherSlack = 8;
+
 // Copies block to buffer or, if kOut, buffer to block.
 template <bool kOut, int kWidth, class Stored, class T>
 void transfer(const Block block, T* __restrict buffer) {
+  constexpr int64_t kSize = sizeof(Stored);
   const auto at = [&](int64_t row, int64_t column) {
     return reinterpret_cast<Stored*>(block.data + row * block.row_stride +
                                      column * block.column_stride);
@@ -54,25 +96,39 @@ void transfer(const Block block, T* __restrict buffer) {
         dense[k] = static_cast<T>(at(row, column)[k]);
     }
   };
+  if (!kOut && block.column_stride == 0) {
+    const bool overlap = block.rows > 1 && block.columns * kWidth <= kGatherSlack;
+    for (int64_t row = 0; row < block.rows; ++row) {
+      T* dense = buffer + row * block.columns * kWidth;
+      const T parts[] = {static_cast<T>(at(row, 0)[0]), static_cast<T>(at(row, 0)[kWidth - 1])};
+      if (overlap) {
+        for (int i = 0; i < kGatherSlack; ++i) dense[i] = parts[i % kWidth];
+      } else {
+        for (int64_t i = 0; i < block.columns * kWidth; ++i) dense[i] = parts[i % kWidth];
+      }
+    }
+    return;
+  }
   const bool rows_are_nearer = block.row_stride != 0 && block.row_stride < block.column_stride;
   if (block.rows > 1 && (rows_are_nearer || block.columns < 8)) {
+    std::pair<int64_t, int64_t> done{0, 0};
+    if (!kOut && kWidth == 1 && block.row_stride == kSize)
+      done = transpose_tiles<Stored>(block, buffer);
     for (int64_t column = 0; column < block.columns; ++column) {
-      for (int64_t row = 0; row < block.rows; ++row) move(row, column);
+      for (int64_t row = column < done.second ? done.first : 0; row < block.rows; ++row)
+        move(row, column);
     }
     return;
   }
   for (int64_t row = 0; row < block.rows; ++row) {
     T* dense = buffer + row * block.columns * kWidth;
-    if (block.column_stride == kWidth * sizeof(Stored)) {
+    if (block.column_stride == kWidth * kSize) {
       if constexpr (kOut)
         convert_run(at(row, 0), dense, block.columns * kWidth);
       else
         convert_run(dense, at(row, 0), block.columns * kWidth);
-    } else if (!kOut && block.column_stride == 0) {
-      const T parts[] = {static_cast<T>(at(row, 0)[0]), static_cast<T>(at(row, 0)[kWidth - 1])};
-      for (int64_t column = 0; column < block.columns; ++column) {
-        for (int k = 0; k < kWidth; ++k) dense[column * kWidth + k] = parts[k];
-      }
+    } else if (!kOut && kWidth == 1) {
+      gather_run(dense, at(row, 0), block.column_stride / kSize, block.columns);
     } else {
       for (int64_t column = 0; column < block.columns; ++column) move(row, column);
     }

@@ -113,8 +113,44 @@ POLAR_INLINE void store(T* to, Lanes<T> x, int64_t count = kLanes<T>) {
   x.raw.store(to, count);
 }
 
+#ifdef CPU_CAPABILITY_AVX2
+// ATen's interleaving permutes across the halves of a register four times, which costs more than a
+// complex product. These do so not at all to load, and twice to store.
+template <class T>
+POLAR_INLINE math::Cart<Lanes<T>> load_whole_complex(const T* from) {
+  using Raw = typename Lanes<T>::Raw;
+  if constexpr (sizeof(T) == 4) {
+    const __m256 a = _mm256_loadu2_m128(from + 8, from),
+                 b = _mm256_loadu2_m128(from + 12, from + 4);
+    return {Raw(_mm256_shuffle_ps(a, b, 0x88)), Raw(_mm256_shuffle_ps(a, b, 0xdd))};
+  } else {
+    const __m256d a = _mm256_loadu2_m128d(from + 4, from),
+                  b = _mm256_loadu2_m128d(from + 6, from + 2);
+    return {Raw(_mm256_unpacklo_pd(a, b)), Raw(_mm256_unpackhi_pd(a, b))};
+  }
+}
+
+template <class T>
+POLAR_INLINE void store_whole_complex(T* to, math::Cart<Lanes<T>> z) {
+  if constexpr (sizeof(T) == 4) {
+    const __m256 a = _mm256_unpacklo_ps(z.real.raw, z.imag.raw),
+                 b = _mm256_unpackhi_ps(z.real.raw, z.imag.raw);
+    _mm256_storeu_ps(to, _mm256_insertf128_ps(a, _mm256_castps256_ps128(b), 1));
+    _mm256_storeu_ps(to + 8, _mm256_permute2f128_ps(a, b, 0x31));
+  } else {
+    const __m256d a = _mm256_unpacklo_pd(z.real.raw, z.imag.raw),
+                  b = _mm256_unpackhi_pd(z.real.raw, z.imag.raw);
+    _mm256_storeu_pd(to, _mm256_insertf128_pd(a, _mm256_castpd256_pd128(b), 1));
+    _mm256_storeu_pd(to + 4, _mm256_permute2f128_pd(a, b, 0x31));
+  }
+}
+#endif
+
 template <class T>
 POLAR_INLINE math::Cart<Lanes<T>> load_complex(const T* from, int64_t count = kLanes<T>) {
+#ifdef CPU_CAPABILITY_AVX2
+  if (count == kLanes<T>) return load_whole_complex(from);
+#endif
   const int64_t beyond = 2 * count - kLanes<T>;
   const Lanes<T> low = load(from, beyond < 0 ? 2 * count : kLanes<T>);
   const Lanes<T> high = beyond > 0 ? load(from + kLanes<T>, beyond) : Lanes<T>(0);
@@ -124,6 +160,9 @@ POLAR_INLINE math::Cart<Lanes<T>> load_complex(const T* from, int64_t count = kL
 
 template <class T>
 POLAR_INLINE void store_complex(T* to, math::Cart<Lanes<T>> z, int64_t count = kLanes<T>) {
+#ifdef CPU_CAPABILITY_AVX2
+  if (count == kLanes<T>) return store_whole_complex<T>(to, z);
+#endif
   const int64_t beyond = 2 * count - kLanes<T>;
   const auto [low, high] = at::vec::interleave2(z.real.raw, z.imag.raw);
   store<T>(to, low, beyond < 0 ? 2 * count : kLanes<T>);

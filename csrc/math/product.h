@@ -11,12 +11,14 @@ template <class V>
 struct Product {
   V mantissa = V(1), scale = V(0), phase = V(-0.0);
 
+  static POLAR_INLINE auto in_range(V x) { return x > V(0x1p-256) && x < V(0x1p256); }
+
   // The phase is left to grow, which keeps wrap() out of the chain from one factor to the next.
   // Call settle() after every kFactorsPerSettle factors.
   POLAR_INLINE void times(Polar<V> z) {
     phase = phase + z.phase;
     const V next = mantissa * z.magnitude;
-    if (C10_LIKELY(!any(!(next > V(0x1p-256) && next < V(0x1p256))))) {
+    if (C10_LIKELY(!any(!in_range(next)))) {
       mantissa = next;
       return;
     }
