@@ -81,7 +81,8 @@ at::TensorIterator pointwise_iterator(Op op, at::TensorList inputs, at::ScalarTy
 }
 
 Lines product_lines(const at::Tensor& magnitude, const at::Tensor& phase, int64_t dim,
-                    at::ScalarType dtype, bool cumulative) {
+                    at::ScalarType dtype, bool cumulative,
+                    Outputs (*allocate)(at::IntArrayRef, at::ScalarType)) {
   const char* name = cumulative ? "cumprod" : "prod";
   check_dtype(name, dtype);
   check_tensor(name, magnitude, false);
@@ -97,7 +98,9 @@ Lines product_lines(const at::Tensor& magnitude, const at::Tensor& phase, int64_
   at::DimVector sizes(magnitude.sizes());
   if (!cumulative) sizes[dim] = 1;
   const at::TensorOptions options = magnitude.options().dtype(dtype);
-  Lines lines{at::empty(sizes, options), at::empty(sizes, options), {}, magnitude.size(dim), {}};
+  const Outputs out = allocate ? allocate(sizes, dtype)
+                               : Outputs{at::empty(sizes, options), at::empty(sizes, options)};
+  Lines lines{out[0], out[1], {}, magnitude.size(dim), {}};
   if (lines.length == 0) {
     lines.magnitude.fill_(1);
     lines.phase.zero_();

@@ -43,6 +43,7 @@ struct Lines {
 // Checks the arguments of prod or cumprod, and allocates the outputs. An empty prod is filled in,
 // so there is nothing left to do when `length` is 0.
 Lines product_lines(const at::Tensor& magnitude, const at::Tensor& phase, int64_t dim,
-                    at::ScalarType dtype, bool cumulative);
+                    at::ScalarType dtype, bool cumulative,
+                    Outputs (*allocate)(at::IntArrayRef, at::ScalarType) = nullptr);
 
 }  // namespace torch_polar

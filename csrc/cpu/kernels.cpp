@@ -127,11 +127,8 @@ std::optional<Outputs> try_converting_once(Op op, at::TensorList inputs, at::Sca
 template <bool kCumulative>
 std::tuple<at::Tensor, at::Tensor> product(const at::Tensor& magnitude, const at::Tensor& phase,
                                            int64_t dim, at::ScalarType dtype) {
-  Lines lines = product_lines(magnitude, phase, dim, dtype, kCumulative);
+  Lines lines = product_lines(magnitude, phase, dim, dtype, kCumulative, allocate_planes);
   if (lines.length == 0 || lines.starts.numel() == 0) return {lines.magnitude, lines.phase};
-  for (const at::Tensor& plane : {lines.magnitude, lines.phase}) {
-    advise_huge_pages(plane.mutable_data_ptr(), plane.nbytes());
-  }
   const bool across =
       lines.starts.ndim() > 0 && lines.starts.shape()[0] >= 4 &&
       (lines.starts.strides(2)[0] < lines.steps[2] || (!kCumulative && lines.length < 32));

@@ -8,6 +8,9 @@ namespace torch_polar::cpu {
 // Call on new memory, before its first write. Does nothing for small sizes.
 void advise_huge_pages(void* data, size_t bytes);
 
+// Both contiguous.
+Outputs allocate_planes(at::IntArrayRef sizes, at::ScalarType dtype);
+
 // The outputs of `op`, contiguous.
 Outputs allocate(Op op, at::IntArrayRef sizes, at::ScalarType dtype);
 

@@ -9,54 +9,53 @@ namespace {
 
 using math::flipsign;
 
+// `count` is at least kLanes<T>.
 // An input is read at `index & mask`: with a mask of 0, one vector stands for a whole array.
 template <class T>
 using DenseLoop = void (*)(T* const* data, const T* signs, const int64_t* masks, int64_t count);
 
 // The arrays of one call, read and written as the numbers that formulas take.
-template <class T>
+template <class T, bool kInOrder>
 struct Arrays {
   using V = Lanes<T>;
   T* data[kMaxTensors];
   V signs[kMaxTensors];
   int64_t masks[kMaxTensors];
 
-  POLAR_INLINE V read(V*, int k, int64_t i, int64_t count) const {
-    return flipsign(load(data[k] + (i & masks[k]), count), signs[k]);
+  POLAR_INLINE V read(V*, int k, int64_t i) const {
+    return flipsign(load(data[k] + (i & masks[k])), signs[k]);
   }
-  POLAR_INLINE math::Polar<V> read(math::Polar<V>*, int k, int64_t i, int64_t count) const {
-    return {read(static_cast<V*>(nullptr), k, i, count),
-            read(static_cast<V*>(nullptr), k + 1, i, count)};
+  POLAR_INLINE math::Polar<V> read(math::Polar<V>*, int k, int64_t i) const {
+    return {read(static_cast<V*>(nullptr), k, i), read(static_cast<V*>(nullptr), k + 1, i)};
   }
-  POLAR_INLINE math::Cart<V> read(math::Cart<V>*, int k, int64_t i, int64_t count) const {
-    const math::Cart<V> z = load_complex(data[k] + 2 * (i & masks[k]), count);
+  POLAR_INLINE math::Cart<V> read(math::Cart<V>*, int k, int64_t i) const {
+    const math::Cart<V> z = load_complex<T, kInOrder>(data[k] + 2 * (i & masks[k]));
     return {z.real, flipsign(z.imag, signs[k])};
   }
 
-  POLAR_INLINE void write(V x, int64_t i, int64_t count) const { store<T>(data[0] + i, x, count); }
-  POLAR_INLINE void write(math::Cart<V> z, int64_t i, int64_t count) const {
-    store_complex<T>(data[0] + 2 * i, z, count);
+  POLAR_INLINE void write(V x, int64_t i) const { store<T>(data[0] + i, x); }
+  POLAR_INLINE void write(math::Cart<V> z, int64_t i) const {
+    store_complex<T, kInOrder>(data[0] + 2 * i, z);
   }
   template <class Two>
-  POLAR_INLINE void write(Two two, int64_t i, int64_t count) const {
+  POLAR_INLINE void write(Two two, int64_t i) const {
     const auto [first, second] = two;
-    store<T>(data[0] + i, first, count);
-    store<T>(data[1] + i, second, count);
+    store<T>(data[0] + i, first);
+    store<T>(data[1] + i, second);
   }
 };
 
-template <Op op, class T, class Result, class... Operands, size_t... kIndex>
-POLAR_INLINE void step(const Arrays<T>& arrays, int64_t i, int64_t count, Result (*)(Operands...),
-                       std::index_sequence<kIndex...>) {
-  arrays.write(Formula<op>::template apply<Lanes<T>>(arrays.read(
-                   static_cast<Operands*>(nullptr), signature_of(op).starts[kIndex], i, count)...),
-               i, count);
+template <Op op, class Source, class Result, class... Operands, size_t... kIndex>
+POLAR_INLINE Result compute(const Source& arrays, int64_t i, Result (*)(Operands...),
+                            std::index_sequence<kIndex...>) {
+  return Formula<op>::template apply<typename Source::V>(
+      arrays.read(static_cast<Operands*>(nullptr), signature_of(op).starts[kIndex], i)...);
 }
 
 // The hardware prefetches for loads much better than for stores. Asking for the lines of the result
 // ahead of time makes a loop that runs out of the L2 cache up to 1.7 times as fast.
-template <Op op, class T>
-POLAR_INLINE void prefetch_outputs(const Arrays<T>& arrays, int64_t i) {
+template <Op op, class T, bool kInOrder>
+POLAR_INLINE void prefetch_outputs(const Arrays<T, kInOrder>& arrays, int64_t i) {
   if constexpr (kLanes<T> > 1) {
     constexpr uintptr_t kAhead = 1024, kLine = 64, kWidth = signature_of(op).is_complex[0] ? 2 : 1;
     for (int k = 0; k < signature_of(op).outputs; ++k) {
@@ -72,20 +71,41 @@ template <Op op, class T>
 void dense_loop(T* const* data, const T* signs, const int64_t* masks, int64_t count) {
   constexpr typename Formula<op>::template Function<Lanes<T>>* kType = nullptr;
   constexpr std::make_index_sequence<signature_of(op).operands> kOperands;
-  Arrays<T> arrays;
+  constexpr auto& kIsComplex = signature_of(op).is_complex;
+  Arrays<T, std::count(kIsComplex.begin(), kIsComplex.end(), true) < signature_of(op).tensors>
+      arrays;
   for (int k = 0; k < signature_of(op).tensors; ++k) {
     arrays.data[k] = data[k];
     arrays.signs[k] = Lanes<T>(signs[k]);
     arrays.masks[k] = masks[k];
   }
-  int64_t i = 0;
-  for (; i + kLanes<T> <= count; i += kLanes<T>) {
-    prefetch_outputs<op>(arrays, i);
-    step<op>(arrays, i, kLanes<T>, kType, kOperands);
+  if constexpr (kLanes<T> == 1) {
+    for (int64_t i = 0; i < count; ++i) arrays.write(compute<op>(arrays, i, kType, kOperands), i);
+  } else {
+    // The last vector may overlap the one before. It is read first, in case the op is in place.
+    const int64_t end = count - kLanes<T>;
+    const auto last = compute<op>(arrays, end, kType, kOperands);
+    for (int64_t i = 0; i < end; i += kLanes<T>) {
+      prefetch_outputs<op>(arrays, i);
+      arrays.write(compute<op>(arrays, i, kType, kOperands), i);
+    }
+    arrays.write(last, end);
   }
-  if constexpr (kLanes<T> > 1) {
-    if (i < count) step<op>(arrays, i, count - i, kType, kOperands);
+}
+
+// For fewer numbers than fill a vector.
+template <class T>
+void padded_loop(const Signature& signature, DenseLoop<T> loop, T* const* data, const T* signs,
+                 const int64_t* masks, int64_t count) {
+  T padded[kMaxTensors][2 * kLanes<T>], *arrays[kMaxTensors];
+  const auto size = [&](int k) { return signature.is_complex[k] ? 2 * count : count; };
+  for (int k = 0; k < signature.tensors; ++k) {
+    arrays[k] = padded[k];
+    std::fill_n(padded[k], 2 * kLanes<T>, T(1));
+    if (k >= signature.outputs) std::copy_n(data[k], size(k), padded[k]);
   }
+  loop(arrays, signs, masks, kLanes<T>);
+  for (int k = 0; k < signature.outputs; ++k) std::copy_n(padded[k], size(k), data[k]);
 }
 
 #define POLAR_DENSE_LOOP(name, formula, wide) dense_loop<Op::name, T>,
@@ -153,7 +173,9 @@ void strided_loop(const Pointwise& job, char* const* data, const int64_t* stride
         if (k >= signature.outputs) gather(held[k], buffers[k]);
       }
       for (int64_t left = packed ? 1 : height; left > 0; --left) {
-        loop(arrays, signs, masks, packed ? height * length : length);
+        const int64_t count = packed ? height * length : length;
+        count < kLanes<T> ? padded_loop(signature, loop, arrays, signs, masks, count)
+                          : loop(arrays, signs, masks, count);
         for (int k = 0; k < tensors && left > 1; ++k) arrays[k] += pitches[k];
       }
       for (int k = 0; k < signature.outputs; ++k) {

@@ -36,6 +36,16 @@ POLAR_INLINE void convert_run(To* __restrict to, const From* __restrict from, in
     }
   }
 #endif
+#ifdef CPU_CAPABILITY_AVX2
+  // The compiler would convert whole registers, and then have to move their halves about.
+  if constexpr (std::is_same_v<From, float> && std::is_same_v<To, double>) {
+    for (; i + 4 <= count; i += 4)
+      _mm256_storeu_pd(to + i, _mm256_cvtps_pd(_mm_loadu_ps(from + i)));
+  } else if constexpr (std::is_same_v<From, double> && std::is_same_v<To, float>) {
+    for (; i + 4 <= count; i += 4)
+      _mm_storeu_ps(to + i, _mm256_cvtpd_ps(_mm256_loadu_pd(from + i)));
+  }
+#endif
   for (; i < count; ++i) to[i] = static_cast<To>(from[i]);
 }
 

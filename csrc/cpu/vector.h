@@ -74,6 +74,7 @@ struct Vector {
   friend POLAR_INLINE Mask operator!=(Mask a, Mask b) { return {Bits(a.bits ^ b.bits)}; }
   friend POLAR_INLINE Mask operator==(V a, V b) { return compare<_CMP_EQ_OQ>(a, b); }
   friend POLAR_INLINE Mask operator!=(V a, V b) { return compare<_CMP_NEQ_UQ>(a, b); }
+  friend POLAR_INLINE Mask either_is_nan(V a, V b) { return compare<_CMP_UNORD_Q>(a, b); }
   friend POLAR_INLINE Mask operator<(V a, V b) { return compare<_CMP_LT_OQ>(a, b); }
   friend POLAR_INLINE Mask operator>(V a, V b) { return compare<_CMP_GT_OQ>(a, b); }
 
@@ -114,42 +115,44 @@ POLAR_INLINE void store(T* to, Lanes<T> x, int64_t count = kLanes<T>) {
 }
 
 #ifdef CPU_CAPABILITY_AVX2
-// ATen's interleaving permutes across the halves of a register four times, which costs more than a
-// complex product. These do so not at all to load, and twice to store.
-template <class T>
+// ATen's interleaving permutes across the halves of a register, which costs more than a complex
+// product. These avoid most of that, and all of it where the order of the lanes does not matter.
+template <bool kInOrder, class T>
 POLAR_INLINE math::Cart<Lanes<T>> load_whole_complex(const T* from) {
   using Raw = typename Lanes<T>::Raw;
+  const Raw a = load(from).raw, b = load(from + kLanes<T>).raw;
   if constexpr (sizeof(T) == 4) {
-    const __m256 a = _mm256_loadu2_m128(from + 8, from),
-                 b = _mm256_loadu2_m128(from + 12, from + 4);
-    return {Raw(_mm256_shuffle_ps(a, b, 0x88)), Raw(_mm256_shuffle_ps(a, b, 0xdd))};
+    const __m256 x = kInOrder ? _mm256_loadu2_m128(from + 8, from) : __m256(a);
+    const __m256 y = kInOrder ? _mm256_loadu2_m128(from + 12, from + 4) : __m256(b);
+    return {Raw(_mm256_shuffle_ps(x, y, 0x88)), Raw(_mm256_shuffle_ps(x, y, 0xdd))};
   } else {
-    const __m256d a = _mm256_loadu2_m128d(from + 4, from),
-                  b = _mm256_loadu2_m128d(from + 6, from + 2);
-    return {Raw(_mm256_unpacklo_pd(a, b)), Raw(_mm256_unpackhi_pd(a, b))};
+    const __m256d x = kInOrder ? _mm256_loadu2_m128d(from + 4, from) : __m256d(a);
+    const __m256d y = kInOrder ? _mm256_loadu2_m128d(from + 6, from + 2) : __m256d(b);
+    return {Raw(_mm256_unpacklo_pd(x, y)), Raw(_mm256_unpackhi_pd(x, y))};
   }
 }
 
-template <class T>
+template <bool kInOrder, class T>
 POLAR_INLINE void store_whole_complex(T* to, math::Cart<Lanes<T>> z) {
   if constexpr (sizeof(T) == 4) {
     const __m256 a = _mm256_unpacklo_ps(z.real.raw, z.imag.raw),
                  b = _mm256_unpackhi_ps(z.real.raw, z.imag.raw);
-    _mm256_storeu_ps(to, _mm256_insertf128_ps(a, _mm256_castps256_ps128(b), 1));
-    _mm256_storeu_ps(to + 8, _mm256_permute2f128_ps(a, b, 0x31));
+    _mm256_storeu_ps(to, kInOrder ? _mm256_insertf128_ps(a, _mm256_castps256_ps128(b), 1) : a);
+    _mm256_storeu_ps(to + 8, kInOrder ? _mm256_permute2f128_ps(a, b, 0x31) : b);
   } else {
     const __m256d a = _mm256_unpacklo_pd(z.real.raw, z.imag.raw),
                   b = _mm256_unpackhi_pd(z.real.raw, z.imag.raw);
-    _mm256_storeu_pd(to, _mm256_insertf128_pd(a, _mm256_castpd256_pd128(b), 1));
-    _mm256_storeu_pd(to + 4, _mm256_permute2f128_pd(a, b, 0x31));
+    _mm256_storeu_pd(to, kInOrder ? _mm256_insertf128_pd(a, _mm256_castpd256_pd128(b), 1) : a);
+    _mm256_storeu_pd(to + 4, kInOrder ? _mm256_permute2f128_pd(a, b, 0x31) : b);
   }
 }
 #endif
 
-template <class T>
+// Without kInOrder the lanes may be shuffled, in the same way by both functions.
+template <class T, bool kInOrder = true>
 POLAR_INLINE math::Cart<Lanes<T>> load_complex(const T* from, int64_t count = kLanes<T>) {
 #ifdef CPU_CAPABILITY_AVX2
-  if (count == kLanes<T>) return load_whole_complex(from);
+  if (count == kLanes<T>) return load_whole_complex<kInOrder>(from);
 #endif
   const int64_t beyond = 2 * count - kLanes<T>;
   const Lanes<T> low = load(from, beyond < 0 ? 2 * count : kLanes<T>);
@@ -158,10 +161,10 @@ POLAR_INLINE math::Cart<Lanes<T>> load_complex(const T* from, int64_t count = kL
   return {real, imag};
 }
 
-template <class T>
+template <class T, bool kInOrder = true>
 POLAR_INLINE void store_complex(T* to, math::Cart<Lanes<T>> z, int64_t count = kLanes<T>) {
 #ifdef CPU_CAPABILITY_AVX2
-  if (count == kLanes<T>) return store_whole_complex<T>(to, z);
+  if (count == kLanes<T>) return store_whole_complex<kInOrder, T>(to, z);
 #endif
   const int64_t beyond = 2 * count - kLanes<T>;
   const auto [low, high] = at::vec::interleave2(z.real.raw, z.imag.raw);
@@ -187,12 +190,12 @@ POLAR_INLINE void store(T* to, T x, int64_t = 1) {
   *to = x;
 }
 
-template <class T>
+template <class T, bool kInOrder = true>
 POLAR_INLINE math::Cart<T> load_complex(const T* from, int64_t = 1) {
   return {from[0], from[1]};
 }
 
-template <class T>
+template <class T, bool kInOrder = true>
 POLAR_INLINE void store_complex(T* to, math::Cart<T> z, int64_t = 1) {
   to[0] = z.real;
   to[1] = z.imag;

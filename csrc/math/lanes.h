@@ -89,6 +89,11 @@ POLAR_INLINE auto is_nan(V x) {
   return x != x;
 }
 
+template <class T, class = IfScalar<T>>
+POLAR_INLINE bool either_is_nan(T a, T b) {
+  return is_nan(a) || is_nan(b);
+}
+
 template <class V>
 POLAR_INLINE auto is_finite(V x) {
   return abs(x) < V(kInfinity);

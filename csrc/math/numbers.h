@@ -36,7 +36,7 @@ POLAR_INLINE Cart<V> select(Mask mask, Cart<V> yes, Cart<V> no) {
 
 template <class V>
 POLAR_INLINE auto is_nan(Cart<V> z) {
-  return is_nan(z.real) || is_nan(z.imag);
+  return either_is_nan(z.real, z.imag);
 }
 
 template <class V>
