@@ -8,6 +8,7 @@ import importlib.util
 import runpy
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
@@ -18,24 +19,33 @@ ROOT = Path(__file__).resolve().parent
 
 class ShipSources(build_py):
     def run(self) -> None:
+        if self.editable_mode:
+            return super().run()
+        # What an earlier build left here would end up in the wheel.
+        package = Path(self.build_lib, "torch_polar")
+        shutil.rmtree(package, ignore_errors=True)
         super().run()
-        if not self.editable_mode:
-            shipped = Path(self.build_lib, "torch_polar", "csrc")
-            shutil.rmtree(shipped, ignore_errors=True)
-            shutil.copytree(ROOT / "csrc", shipped)
+        shutil.copytree(ROOT / "csrc", package / "csrc")
 
 
 class Compile(build_ext):
     def run(self) -> None:
         if self.editable_mode:  # A checkout builds on import, and so follows its sources.
             return
-        recipe = runpy.run_path(str(ROOT / "torch_polar/kernels/build.py"))
-        binary = recipe["build"](Path(self.build_temp).resolve())
-        destination = Path(self.build_lib, "torch_polar", "kernels")
-        destination.mkdir(parents=True, exist_ok=True)
-        for outdated in destination.glob("*.so"):
-            outdated.unlink()
-        shutil.copy2(binary, destination)
+        import torch
+
+        recipe = SimpleNamespace(**runpy.run_path(str(ROOT / "torch_polar/kernels/build.py")))
+
+        def ship(library: object, directory: str) -> None:
+            binary = recipe.build(library, Path(self.build_temp, directory).resolve())
+            shutil.copy2(binary, Path(self.build_lib, "torch_polar", "kernels"))
+
+        try:
+            ship(recipe.cpu_library(), f"cpu-{recipe.target()}")
+            if torch.version.cuda and (architectures := recipe.requested_architectures()):
+                ship(recipe.cuda_library(architectures), f"cuda-{recipe.target()}")
+        except recipe.BuildError as error:
+            self.warn(f"leaving kernels to be compiled on first use: {error}")
 
 
 can_compile = all(map(importlib.util.find_spec, ("torch", "ninja")))

@@ -28,6 +28,7 @@ set_neg = torch._C._set_neg
 share_storage = torch._functionalize_unsafe_set  # type: ignore[attr-defined]
 tree_leaves = pytree.tree_leaves
 tree_map_only = pytree.tree_map_only
+when_cuda_starts = torch.cuda._lazy_call
 
 
 def make_wrapper(

@@ -1,62 +1,95 @@
-"""Finds the extension module, builds it if need be, or does without it."""
+"""Finds each binary, builds it if need be, or does without it."""
 
+import contextlib
 import importlib.util
 import os
-import sys
 import warnings
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 
+import torch
+
+from torch_polar._torch_private import when_cuda_starts
 from torch_polar.kernels import build
 
+_SHIPPED = Path(__file__).parent
 
-def _cache() -> Path:
+
+def _cache(library: build.Library) -> Path:
     """One directory for each installation and torch, so that rebuilds are incremental."""
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "torch_polar")
-    root = Path(os.environ.get("TORCH_POLAR_CACHE") or default).absolute()
-    return root / f"{build.target()}_{zlib.crc32(bytes(build.SOURCES)):08x}"
+    if not (root := os.environ.get("TORCH_POLAR_CACHE")):
+        root = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "torch_polar")
+    name = f"{library.name}-{build.target()}-{zlib.crc32(bytes(build.SOURCES)):08x}"
+    return Path(os.path.expanduser(root), name).absolute()
 
 
-def _binary() -> Path:
-    name = build.binary_name()
-    if (shipped := Path(__file__).with_name(name)).exists():
-        return shipped
-    cached = _cache() / name
-    if not cached.exists():
-        from filelock import FileLock
+def binary(library: build.Library) -> Path:
+    name, directory = library.binary_name(), _cache(library)
+    for path in (_SHIPPED / name, directory / name):
+        if path.exists():
+            return path
+    from filelock import FileLock
 
-        cached.parent.mkdir(parents=True, exist_ok=True)
-        # The OS releases this lock when its holder dies.
-        with FileLock(cached.with_name("lock")):
-            if not cached.exists():
-                print(
-                    f"torch_polar: compiling its kernels, once, in {cached.parent}", file=sys.stderr
-                )
-                for outdated in cached.parent.glob("_C_*.so"):
-                    outdated.unlink()
-                build.build(cached.parent)
-    return cached
+    directory.parent.mkdir(parents=True, exist_ok=True)
+    # The OS releases this lock when its holder dies.
+    with FileLock(f"{directory}.lock"):
+        return path if path.exists() else build.build(library, directory)
 
 
-def _load() -> ModuleType | None:
-    if os.environ.get("TORCH_POLAR_PORTABLE") == "1":
-        return None
+@contextlib.contextmanager
+def _warning_on_failure(device: str, needs: str) -> Iterator[None]:
     try:
-        spec = importlib.util.spec_from_file_location("torch_polar.kernels._C", _binary())
+        yield
+    except (build.BuildError, OSError, ImportError) as error:
+        warnings.warn(
+            f"torch_polar could not get its {device} kernels for torch {torch.__version__}:\n"
+            f"{str(error).strip()}\n"
+            f"Results will be right, but slow. Building the kernels takes {needs}, and a writable "
+            "cache (TORCH_POLAR_CACHE). TORCH_POLAR_PORTABLE=1 skips the attempt.",
+            RuntimeWarning,
+            stacklevel=3,
+        )
+
+
+def load_cpu() -> ModuleType | None:
+    with _warning_on_failure("CPU", "a C++20 compiler (CXX), the Python headers"):
+        path = binary(build.cpu_library())
+        spec = importlib.util.spec_from_file_location("torch_polar.kernels._C", path)
         assert spec is not None and spec.loader is not None
         module = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(module)
         return module
-    except (build.BuildError, OSError, ImportError) as error:
-        warnings.warn(
-            f"torch_polar could not get its native kernels:\n{str(error)[-3000:]}\n"
-            "Results will be right, but slow. For the kernels, install a C++20 compiler and the "
-            "Python headers, then import again. TORCH_POLAR_PORTABLE=1 skips the attempt.",
-            RuntimeWarning,
-            stacklevel=2,
+    return None
+
+
+def _cuda_library() -> build.Library:
+    gpus = set(build.visible_gpus())
+
+    def left_out(architectures: list[build.Architecture]) -> list[build.Gpu]:
+        return [gpu for gpu in gpus if not any(each.runs_on(gpu) for each in architectures)]
+
+    for architectures in build.prebuilt_architectures(_SHIPPED):
+        library = build.cuda_library(architectures)
+        if not left_out(architectures) and (_SHIPPED / library.binary_name()).exists():
+            return library
+    architectures = build.requested_architectures()
+    if missing := left_out(architectures):
+        raise build.BuildError(
+            "TORCH_CUDA_ARCH_LIST leaves out a GPU of compute capability "
+            f"{build.Architecture(*missing[0])}: add that, or unset the variable"
         )
-        return None
+    return build.cuda_library(architectures)
 
 
-native = _load()
+def load_cuda() -> None:
+    with _warning_on_failure("CUDA", f"nvcc {torch.version.cuda} (on the PATH, or in CUDA_HOME)"):
+        torch.ops.load_library(binary(_cuda_library()))
+
+
+_is_wanted = os.environ.get("TORCH_POLAR_PORTABLE") != "1"
+native = load_cpu() if _is_wanted else None
+if _is_wanted and torch.version.cuda:
+    # Asking for the GPUs now would start CUDA, after which a forked process cannot use it.
+    when_cuda_starts(load_cuda)

@@ -1,0 +1,34 @@
+// Reads and writes real numbers whose type is known only at run time, so that one kernel serves
+// every mix of dtypes. c10::fetch_and_cast would inline a case for each of torch's many types.
+#pragma once
+
+#include <c10/core/ScalarType.h>
+
+#include "math/lanes.h"
+
+namespace torch_polar::cuda {
+
+// Number `index` from `data`. The ops admit no other types than these.
+template <class T>
+POLAR_INLINE T fetch(const void* data, c10::ScalarType type, int index = 0) {
+  if (type == c10::kFloat) return static_cast<T>(static_cast<const float*>(data)[index]);
+  if (type == c10::kDouble) return static_cast<T>(static_cast<const double*>(data)[index]);
+  if (type == c10::kHalf) return static_cast<T>(static_cast<const c10::Half*>(data)[index]);
+  if (type == c10::kBFloat16) return static_cast<T>(static_cast<const c10::BFloat16*>(data)[index]);
+  if (type == c10::kLong) return static_cast<T>(static_cast<const int64_t*>(data)[index]);
+  if (type == c10::kInt) return static_cast<T>(static_cast<const int32_t*>(data)[index]);
+  return static_cast<T>(static_cast<const uint8_t*>(data)[index]);  // And bool.
+}
+
+template <class T>
+POLAR_INLINE void put(T x, void* data, c10::ScalarType type, int index = 0) {
+  if (type == c10::kFloat) {
+    static_cast<float*>(data)[index] = static_cast<float>(x);
+  } else if (type == c10::kDouble) {
+    static_cast<double*>(data)[index] = x;
+  } else {
+    static_cast<c10::Half*>(data)[index] = static_cast<float>(x);
+  }
+}
+
+}  // namespace torch_polar::cuda
