@@ -1,0 +1,37 @@
+"""A pytest plugin that replaces the CPU kernels with csrc/cuda/, compiled for the CPU."""
+
+from pathlib import Path
+
+import torch
+
+from torch_polar.kernels import build, loader, native
+
+HERE = Path(__file__).parent
+
+
+def emulation():
+    cpu, cuda = build.cpu_library(), build.cuda_library([])
+    flags = [
+        *("-x", "c++", "-O1"),
+        "-DFP_FAST_FMA",  # mad() fuses, as on a GPU.
+        # A GPU faults on a misaligned access.
+        *("-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"),
+    ]
+    return cpu._replace(
+        name="_emulated_cuda",
+        files=[*cuda.files, HERE / "cuda/launch.cuh", Path(__file__)],
+        units=cuda.units,
+        compile_flags=[f"-I{HERE}", *cpu.compile_flags, *flags],
+    )
+
+
+def pytest_configure():
+    torch.ops.load_library(loader.binary(emulation()))
+    # It would go straight to the CPU's own kernels.
+    native.enable_short_path(False)
+    native.enable_short_path = lambda enabled: None
+
+
+def pytest_report_header():
+    ops = [name for name in torch._C._dispatch_get_all_op_names() if "torch_polar::" in name]
+    return f"{sum('/csrc/cuda/' in torch._C._dispatch_dump(name) for name in ops)} ops emulated"

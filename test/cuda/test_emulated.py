@@ -1,0 +1,23 @@
+"""Runs the kernel tests on the CUDA code, with a loop on the CPU in place of each launch."""
+
+import os
+import re
+
+import pytest
+from common import ROOT, run_python
+
+from torch_polar.kernels import native
+
+pytestmark = pytest.mark.skipif(not native, reason="needs the native kernels")
+
+
+def test_kernel_tests_pass_on_the_cuda_code():
+    plugins = [str(ROOT / "test/cuda/emulation"), os.environ.get("PYTHONPATH", "")]
+    report = run_python(
+        *("-m", "pytest", "-x", "-p", "emulated_cuda", "-p", "no:cacheprovider"),
+        *("test/kernels", "test/cuda/test_launches.py", "--ignore-glob=*instruction_sets.py"),
+        # Products take a workspace, and the short path is off.
+        *("-k", "not allocates_nothing_but_the_result"),
+        PYTHONPATH=os.pathsep.join(plugins),
+    )
+    assert int(re.search(r"(\d+) ops emulated", report)[1]) > 30
