@@ -262,7 +262,7 @@ def _ninja_file(library: Library) -> str:
 
 
 def _first_error(output: str) -> str:
-    """Jobs that run side by side often fail alike. Each report opens with a target and a command."""
+    """Parallel jobs often fail alike. Each report opens with a target and a command."""
     reports = re.split(r"^FAILED: .*\n.*\n", output, flags=re.MULTILINE)
     return (reports[1] if len(reports) > 1 else output).split("ninja: build stopped")[0][:3000]
 
