@@ -13,24 +13,6 @@ void check_dtype(const char* name, at::ScalarType dtype) {
               dtype);
 }
 
-void check_tensor(const char* name, const at::Tensor& tensor, bool is_complex) {
-  TORCH_CHECK(tensor.defined() && tensor.layout() == at::kStrided, "torch_polar::", name,
-              ": expected dense tensors");
-  const at::ScalarType type = tensor.scalar_type();
-  const at::ScalarType part = c10::toRealValueType(type);
-  const bool is_known = part == at::kFloat || part == at::kDouble || part == at::kHalf ||
-                        type == at::kBFloat16 || type == at::kLong || type == at::kInt ||
-                        type == at::kByte || type == at::kBool;
-  TORCH_CHECK(is_known && tensor.is_complex() == is_complex, "torch_polar::", name, ": expected a ",
-              is_complex ? "complex" : "real floating-point", " tensor, but got ", type);
-  // Sharded training frees a parameter by resizing its storage, and leaves its sizes alone.
-  TORCH_CHECK(tensor.numel() == 0 || at::detail::computeStorageNbytes(
-                                         tensor.sizes(), tensor.strides(), tensor.itemsize(),
-                                         tensor.storage_offset()) <= tensor.storage().nbytes(),
-              "torch_polar::", name, ": a tensor of size ", tensor.sizes(),
-              " does not fit its storage of ", tensor.storage().nbytes(), " bytes");
-}
-
 class BoxedPointwise final : public c10::OperatorKernel {
  public:
   BoxedPointwise(Op op, PointwiseKernel kernel) : op_(op), kernel_(kernel) {}
@@ -52,6 +34,24 @@ class BoxedPointwise final : public c10::OperatorKernel {
 };
 
 }  // namespace
+
+void check_tensor(const char* name, const at::Tensor& tensor, bool is_complex) {
+  TORCH_CHECK(tensor.defined() && tensor.layout() == at::kStrided, "torch_polar::", name,
+              ": expected dense tensors");
+  const at::ScalarType type = tensor.scalar_type();
+  const at::ScalarType part = c10::toRealValueType(type);
+  const bool is_known = part == at::kFloat || part == at::kDouble || part == at::kHalf ||
+                        type == at::kBFloat16 || type == at::kLong || type == at::kInt ||
+                        type == at::kByte || type == at::kBool;
+  TORCH_CHECK(is_known && tensor.is_complex() == is_complex, "torch_polar::", name, ": expected a ",
+              is_complex ? "complex" : "real floating-point", " tensor, but got ", type);
+  // Sharded training frees a parameter by resizing its storage, and leaves its sizes alone.
+  TORCH_CHECK(tensor.numel() == 0 || at::detail::computeStorageNbytes(
+                                         tensor.sizes(), tensor.strides(), tensor.itemsize(),
+                                         tensor.storage_offset()) <= tensor.storage().nbytes(),
+              "torch_polar::", name, ": a tensor of size ", tensor.sizes(),
+              " does not fit its storage of ", tensor.storage().nbytes(), " bytes");
+}
 
 void register_pointwise(torch::Library& library, PointwiseKernel kernel) {
   for (int i = 0; i < static_cast<int>(Op::kCount); ++i) {

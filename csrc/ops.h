@@ -23,6 +23,9 @@ using ProductKernel = std::tuple<at::Tensor, at::Tensor>(const at::Tensor& magni
 // Registers every op in math/table.h. Lazy conjugation and negation reach `kernel` unresolved.
 void register_pointwise(torch::Library& library, PointwiseKernel kernel);
 
+// Checks that `tensor` is one whose memory the op with this name can read.
+void check_tensor(const char* name, const at::Tensor& tensor, bool is_complex);
+
 void check_pointwise(Op op, at::TensorList inputs, at::ScalarType dtype);
 
 inline at::ScalarType output_type(Op op, at::ScalarType dtype) {

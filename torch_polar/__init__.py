@@ -1,9 +1,10 @@
 """Complex tensors stored as magnitude and phase."""
 
-from torch_polar import overrides, serialization  # noqa: F401
+from torch_polar import nn, overrides, serialization  # noqa: F401
 from torch_polar.conversions import track_conversions
 from torch_polar.functions import cart, cis, exp, polar, to_polar
 from torch_polar.kernels import cpu_capability
+from torch_polar.scan import linear_scan
 from torch_polar.tensors import PolarTensor
 
 __version__ = "0.1.0"
@@ -13,6 +14,8 @@ __all__ = [
     "cis",
     "cpu_capability",
     "exp",
+    "linear_scan",
+    "nn",
     "polar",
     "to_polar",
     "track_conversions",

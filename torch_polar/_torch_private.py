@@ -20,6 +20,7 @@ TRACING_TYPES = (FakeTensor, FunctionalTensor)
 
 no_torch_function = torch._C.DisableTorchFunctionSubclass
 torch_function_enabled = torch._C._is_torch_function_enabled
+below_autograd = torch._C._AutoDispatchBelowAutograd
 current_autograd_node = torch._C._current_autograd_node
 has_compatible_shallow_copy_type = torch.ops.aten._has_compatible_shallow_copy_type.default
 forbid_data_access = torch._C._set_throw_on_mutable_data_ptr
@@ -69,6 +70,12 @@ def _keys_enabled(keys: DispatchKeySet) -> AbstractContextManager[None]:
 def lazy_bits_enabled() -> AbstractContextManager[None]:
     """Inside __torch_dispatch__ torch ignores the conj, neg and zero bits that kernels need."""
     return _keys_enabled(_LAZY_KEYS)
+
+
+def autograd_enabled() -> AbstractContextManager[None]:
+    """Inside the kernel of an op, autograd records nothing."""
+    keys = (DispatchKey.AutogradFunctionality, DispatchKey.ADInplaceOrView)
+    return _keys_enabled(_LAZY_KEYS | DispatchKeySet(keys[0]) | DispatchKeySet(keys[1]))
 
 
 def inference_mode_set_to(enabled: bool) -> AbstractContextManager[None]:

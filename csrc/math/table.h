@@ -4,43 +4,48 @@
 #include <array>
 
 #include "math/gradients.h"
+#include "math/modrelu.h"
 
 // _(name of the op, formula, wide). A wide op computes in double whatever its dtype.
-#define TORCH_POLAR_PRIMITIVES(_)            \
-  _(polar, polar, false)                     \
-  _(from_real, from_real, false)             \
-  _(to_polar, to_polar, false)               \
-  _(cart, cart, false)                       \
-  _(cart_wide, cart, true)                   \
-  _(rewrite, rewrite, true)                  \
-  _(real, real, false)                       \
-  _(imag, imag, false)                       \
-  _(abs, modulus, false)                     \
-  _(angle, angle, false)                     \
-  _(mul, mul, false)                         \
-  _(mul_real, mul_real, false)               \
-  _(mul_plain, mul_plain, false)             \
-  _(plain_mul_plain, plain_mul_plain, false) \
-  _(div, div, false)                         \
-  _(div_real, div_real, false)               \
-  _(real_div, real_div, false)               \
-  _(div_plain, div_plain, false)             \
-  _(plain_div, plain_div, false)             \
-  _(plain_div_unit, plain_div_unit, false)   \
-  _(pow, pow, false)                         \
-  _(pow_real, pow_real, false)               \
-  _(pow_plain, pow_plain, false)             \
-  _(plain_pow, plain_pow, false)             \
-  _(reciprocal, reciprocal, false)           \
-  _(sqrt, square_root, false)                \
-  _(rsqrt, rsqrt, false)                     \
-  _(neg, neg, false)                         \
-  _(sgn, sgn, false)                         \
-  _(exp, exponential, false)                 \
-  _(exp_plain, exp_plain, false)             \
-  _(log, logarithm, false)                   \
-  _(polar_backward, polar_backward, false)   \
-  _(abs_backward, abs_backward, false)       \
+#define TORCH_POLAR_PRIMITIVES(_)                \
+  _(polar, polar, false)                         \
+  _(from_real, from_real, false)                 \
+  _(to_polar, to_polar, false)                   \
+  _(cart, cart, false)                           \
+  _(cart_wide, cart, true)                       \
+  _(rewrite, rewrite, true)                      \
+  _(real, real, false)                           \
+  _(imag, imag, false)                           \
+  _(abs, modulus, false)                         \
+  _(angle, angle, false)                         \
+  _(mul, mul, false)                             \
+  _(mul_real, mul_real, false)                   \
+  _(mul_plain, mul_plain, false)                 \
+  _(plain_mul_plain, plain_mul_plain, false)     \
+  _(div, div, false)                             \
+  _(div_real, div_real, false)                   \
+  _(real_div, real_div, false)                   \
+  _(div_plain, div_plain, false)                 \
+  _(plain_div, plain_div, false)                 \
+  _(plain_div_unit, plain_div_unit, false)       \
+  _(pow, pow, false)                             \
+  _(pow_real, pow_real, false)                   \
+  _(pow_plain, pow_plain, false)                 \
+  _(plain_pow, plain_pow, false)                 \
+  _(reciprocal, reciprocal, false)               \
+  _(sqrt, square_root, false)                    \
+  _(rsqrt, rsqrt, false)                         \
+  _(neg, neg, false)                             \
+  _(sgn, sgn, false)                             \
+  _(exp, exponential, false)                     \
+  _(exp_plain, exp_plain, false)                 \
+  _(log, logarithm, false)                       \
+  _(modrelu, modrelu, false)                     \
+  _(plain_modrelu, plain_modrelu, false)         \
+  _(modrelu_backward, modrelu_backward, false)   \
+  _(modrelu_bias_grad, modrelu_bias_grad, false) \
+  _(polar_backward, polar_backward, false)       \
+  _(abs_backward, abs_backward, false)           \
   _(angle_backward, angle_backward, false)
 
 namespace torch_polar {

@@ -8,6 +8,7 @@
 #include <structmember.h>
 
 #include "cpu/loops.h"
+#include "interrupt.h"
 #include "python/slots.h"
 
 namespace torch_polar::python {
@@ -67,6 +68,10 @@ void install(const py::kwargs& given) {
 }  // namespace
 
 PYBIND11_MODULE(_C, module) {
+  check_for_interrupt = [] {
+    const py::gil_scoped_acquire gil;
+    if (PyErr_CheckSignals() != 0) throw py::error_already_set();
+  };
   module.def("cpu_capability", [] {
     constexpr const char* kNames[] = {"DEFAULT", "AVX2", "AVX512"};
     return kNames[static_cast<int>(cpu::capability())];

@@ -1,0 +1,188 @@
+// A hidden state as the recurrent loops hold it, and its arithmetic.
+//
+// Vector lanes run along the hidden units, one row of the batch at a time. So a state stays in the
+// L1 cache, and any batch size fills the lanes.
+#pragma once
+
+#include <vector>
+
+#include "cpu/vector.h"
+#include "math/modrelu.h"
+#include "math/scan.h"
+
+namespace torch_polar::cpu::CPU_CAPABILITY {
+namespace {
+
+using math::conj;
+using math::mad;
+
+// kLanes<T> complex numbers: their real parts, then their imaginary parts.
+template <class T>
+using Complex = math::Cart<Lanes<T>>;
+
+template <class V>
+POLAR_INLINE math::Cart<V> operator+(math::Cart<V> a, math::Cart<V> b) {
+  return {a.real + b.real, a.imag + b.imag};
+}
+
+template <class V>
+POLAR_INLINE math::Cart<V> operator-(math::Cart<V> a, math::Cart<V> b) {
+  return {a.real - b.real, a.imag - b.imag};
+}
+
+template <class V>
+POLAR_INLINE math::Cart<V> operator*(math::Cart<V> a, math::Cart<V> b) {
+  return math::textbook_product(a, b);
+}
+
+template <class V>
+POLAR_INLINE math::Cart<V> operator*(V a, math::Cart<V> b) {
+  return {a * b.real, a * b.imag};
+}
+
+template <class V>
+POLAR_INLINE math::Cart<V> operator-(math::Cart<V> z) {
+  return {-z.real, -z.imag};
+}
+
+template <class V>
+POLAR_INLINE math::Cart<V> mad(V a, math::Cart<V> b, math::Cart<V> c) {
+  return {mad(a, b.real, c.real), mad(a, b.imag, c.imag)};
+}
+
+template <class T>
+POLAR_INLINE Complex<T> broadcast(double real, double imag = 0) {
+  return {Lanes<T>(real), Lanes<T>(imag)};
+}
+
+// The number of vectors in a state. It is even, since some stages take them in pairs.
+template <class T>
+constexpr int64_t vectors_for(int64_t units) {
+  return (units + 2 * kLanes<T> - 1) / (2 * kLanes<T>)*2;
+}
+
+// How many of `units` numbers fall in vector j.
+template <class T>
+POLAR_INLINE int64_t units_in(int64_t j, int64_t units) {
+  const int64_t left = units - j * kLanes<T>;
+  return left < kLanes<T> ? left : kLanes<T>;
+}
+
+// An array of vectors that starts as zeros. Its numbers can also be reached one by one, as slots.
+template <class Vector, class T>
+class Buffer {
+ public:
+  static constexpr int64_t kParts = sizeof(Vector) / sizeof(Lanes<T>);
+
+  explicit Buffer(int64_t vectors = 0) : vectors_(vectors, Zeroed{}) {}
+  POLAR_INLINE Vector* data() { return reinterpret_cast<Vector*>(vectors_.data()); }
+  POLAR_INLINE const Vector* data() const { return const_cast<Buffer*>(this)->data(); }
+
+  // Where the real part of a slot is, in units of T.
+  static constexpr int64_t offset(int64_t slot) {
+    return slot / kLanes<T> * kLanes<T> * kParts + slot % kLanes<T>;
+  }
+  T& real(int64_t slot) { return reinterpret_cast<T*>(data())[offset(slot)]; }
+  T& imag(int64_t slot) { return reinterpret_cast<T*>(data())[offset(slot) + kLanes<T>]; }
+  void set(int64_t slot, double x, double y) { real(slot) = x, imag(slot) = y; }
+
+ private:
+  struct alignas(Vector) Zeroed {
+    T numbers[kParts * kLanes<T>];
+  };
+  std::vector<Zeroed> vectors_;
+};
+
+template <class T>
+using Reals = Buffer<Lanes<T>, T>;
+template <class T>
+using State = Buffer<Complex<T>, T>;
+
+// Replaces each angle in `z`, which stands in the real part, with `scale` times its phasor.
+template <class T>
+void angles_to_phasors(Complex<T>* z, int64_t vectors, double scale = 1) {
+  for (int64_t j = 0; j < vectors; ++j) {
+    z[j] = Lanes<T>(scale) * math::phasor(math::phase_of(z[j].real));
+  }
+}
+
+// `sum` plus the gradient of an angle that turned z, given the gradient of z: Im(conj(z) grad).
+template <class V>
+POLAR_INLINE V add_angle_gradient(V sum, math::Cart<V> z, math::Cart<V> grad) {
+  return mad(z.real, grad.imag, mad(-z.imag, grad.real, sum));
+}
+
+#ifdef POLAR_HAS_VECTORS
+
+// The lanes of a and b in turn: a0 b0 a1 b1..., spread over a, then b.
+template <class T>
+POLAR_INLINE void zip(Vector<T>& a, Vector<T>& b) {
+  const auto [low, high] = at::vec::interleave2(a.raw, b.raw);
+  a = low, b = high;
+}
+
+template <class T>
+POLAR_INLINE void unzip(Vector<T>& a, Vector<T>& b) {
+  const auto [even, odd] = at::vec::deinterleave2(a.raw, b.raw);
+  a = even, b = odd;
+}
+
+template <class T>
+POLAR_INLINE Vector<T> gather(const T* from, const int32_t* offsets) {
+  using Raw = typename Vector<T>::Raw;
+  const auto* wide = reinterpret_cast<const __m256i*>(offsets);
+#ifdef CPU_CAPABILITY_AVX512
+  if constexpr (sizeof(T) == 4)
+    return Raw(_mm512_i32gather_ps(_mm512_loadu_si512(offsets), from, 4));
+  else
+    return Raw(_mm512_i32gather_pd(_mm256_loadu_si256(wide), from, 8));
+#else
+  if constexpr (sizeof(T) == 4)
+    return Raw(_mm256_i32gather_ps(from, _mm256_loadu_si256(wide), 4));
+  else
+    return Raw(_mm256_i32gather_pd(from, _mm_loadu_si128((const __m128i*)offsets), 8));
+#endif
+}
+
+#else
+
+template <class T>
+POLAR_INLINE void zip(T&, T&) {}
+
+template <class T>
+POLAR_INLINE void unzip(T&, T&) {}
+
+template <class T>
+POLAR_INLINE T gather(const T* from, const int32_t* offsets) {
+  return from[*offsets];
+}
+
+#endif
+
+template <class V>
+POLAR_INLINE void zip(math::Cart<V>& a, math::Cart<V>& b) {
+  zip(a.real, b.real), zip(a.imag, b.imag);
+}
+
+template <class V>
+POLAR_INLINE void unzip(math::Cart<V>& a, math::Cart<V>& b) {
+  unzip(a.real, b.real), unzip(a.imag, b.imag);
+}
+
+// The sum of the lanes, in every lane.
+template <class T>
+POLAR_INLINE Complex<T> sum_of_lanes(Complex<T> z) {
+  if constexpr (kLanes<T> > 1) {
+    // Each round adds neighbours, and repeats the result along the vector.
+    for (int64_t terms = kLanes<T>; terms > 1; terms /= 2) {
+      unzip(z.real, z.imag);
+      z.real = z.imag = z.real + z.imag;
+    }
+    // What is left is the real sum and the imaginary one in turn.
+    unzip(z.real, z.imag);
+  }
+  return z;
+}
+
+}  // namespace
+}  // namespace torch_polar::cpu::CPU_CAPABILITY

@@ -1,0 +1,81 @@
+// What the scan's ops share on every device: argument checks, results and the iterator over lines.
+#pragma once
+
+#include <ATen/TensorIterator.h>
+#include <ATen/core/Tensor.h>
+#include <ATen/ops/empty.h>
+
+#include "math/scan.h"
+#include "ops.h"
+
+namespace torch_polar {
+
+struct ScanLines {
+  c10::SmallVector<at::Tensor, 3> outputs;
+  at::TensorIterator starts;  // Of the lines, in the order in which the pass names its tensors.
+  int64_t length;
+  std::array<int64_t, math::kMaxScanTensors> steps;  // Along a line, in bytes.
+};
+
+namespace detail {
+
+// Each input broadcasts to `like`. The last is the initial state, whose size along `dim` is 1.
+inline void check_scan(const at::Tensor& like, at::TensorList inputs, int64_t dim) {
+  TORCH_CHECK(0 <= dim && dim < like.dim() && like.size(dim) > 0,
+              "torch_polar::scan: cannot scan dimension ", dim, " of size ", like.sizes());
+  TORCH_CHECK(like.scalar_type() == at::kComplexFloat || like.scalar_type() == at::kComplexDouble,
+              "torch_polar::scan: expected complex64 or complex128, but got ", like.scalar_type());
+  for (const at::Tensor& input : inputs) {
+    check_tensor("scan", input, /*is_complex=*/true);
+    TORCH_CHECK(input.dim() == like.dim() && input.dtype() == like.dtype() &&
+                    input.device() == like.device(),
+                "torch_polar::scan: expected tensors of one rank, dtype and device, but got ",
+                input.toString(), input.sizes(), " and ", like.toString(), like.sizes());
+  }
+  TORCH_CHECK(inputs.back().size(dim) == 1, "torch_polar::scan: the initial state has size ",
+              inputs.back().sizes(), ", but must have size 1 in dimension ", dim);
+}
+
+inline ScanLines scan_lines(c10::SmallVector<at::Tensor, 3> outputs, at::TensorList inputs,
+                            at::IntArrayRef sizes, int64_t dim) {
+  ScanLines lines{std::move(outputs), {}, sizes[dim], {}};
+  at::TensorIteratorConfig config;
+  config.resize_outputs(false);
+  int k = 0;
+  const auto start = [&](const at::Tensor& tensor) {
+    const at::Tensor whole = tensor.expand(sizes);
+    lines.steps[k++] = whole.stride(dim) * whole.element_size();
+    return whole.select(dim, 0);
+  };
+  for (const at::Tensor& output : lines.outputs) config.add_owned_output(start(output));
+  for (const at::Tensor& input : inputs) config.add_owned_const_input(start(input));
+  lines.starts = config.build();
+  return lines;
+}
+
+}  // namespace detail
+
+// For math::ScanForward.
+inline ScanLines scan_forward_lines(const at::Tensor& a, const at::Tensor& b,
+                                    const at::Tensor& initial, int64_t dim) {
+  const at::Tensor inputs[] = {a, b, initial};
+  detail::check_scan(b, inputs, dim);
+  return detail::scan_lines({at::empty(b.sizes(), b.options())}, inputs, b.sizes(), dim);
+}
+
+// For math::ScanBackward. The gradients are summed along `dim` only, where their tensor has size 1.
+inline ScanLines scan_backward_lines(const at::Tensor& grad, const at::Tensor& a,
+                                     const at::Tensor& states, const at::Tensor& initial,
+                                     int64_t dim) {
+  const at::Tensor inputs[] = {grad, a, states, initial};
+  detail::check_scan(states, inputs, dim);
+  const auto gradient_of = [&](const at::Tensor& tensor) {
+    at::DimVector sizes(states.sizes());
+    sizes[dim] = tensor.size(dim);
+    return at::empty(sizes, states.options());
+  };
+  return detail::scan_lines({gradient_of(a), gradient_of(states), gradient_of(initial)}, inputs,
+                            states.sizes(), dim);
+}
+
+}  // namespace torch_polar

@@ -1,0 +1,170 @@
+"""Recurrences h' = modReLU(W h + V x) with a unitary W, as layers and as cells."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+from torch.types import Device
+
+from torch_polar.kernels.recurrence import recurrence
+from torch_polar.kernels.transitions import TRANSITIONS, rotations_in_layer
+from torch_polar.nn.base import Cell, Layer, Recurrent, as_real_product, check_size, new_parameter
+
+
+class _Unitary(Recurrent):
+    """All but W: `input_weight` is V transposed, and `bias` that of modReLU."""
+
+    _transition: str
+
+    def __init__(
+        self, input_size: int, hidden_size: int, device: Device, dtype: torch.dtype | None
+    ) -> None:
+        super().__init__()
+        self.input_size = check_size("input_size", input_size)
+        self.hidden_size = check_size("hidden_size", hidden_size)
+        self.input_weight = new_parameter((input_size, hidden_size, 2), device, dtype)
+        self.bias = new_parameter((hidden_size,), device, dtype)
+
+    def _transition_parameters(self) -> list[Tensor]:
+        raise NotImplementedError
+
+    def reset_parameters(self) -> None:
+        glorot = math.sqrt(6 / (self.input_size + 2 * self.hidden_size))
+        nn.init.uniform_(self.input_weight, -glorot, glorot)
+        nn.init.zeros_(self.bias)
+
+    def recurrent_matrix(self) -> Tensor:
+        """The dense W. It is differentiable."""
+        dtype = torch.promote_types(self.bias.dtype, torch.complex64)
+        identity = torch.eye(self.hidden_size, dtype=dtype, device=self.bias.device)
+        return TRANSITIONS[self._transition](*self._transition_parameters())(identity).mT
+
+    def _run(
+        self, input: Tensor, initial: Tensor, batch_sizes: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        input, weight = as_real_product(input, self.input_weight)
+        parameters = self._transition_parameters()
+        return recurrence(
+            self._transition, parameters, weight, self.bias, input, initial, batch_sizes
+        )
+
+
+class _Fourier(_Unitary):
+    _transition = "unitary"
+    permutation: Tensor
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        *,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(input_size, hidden_size, device, dtype)
+        self.angles = new_parameter((3, hidden_size), device, dtype)
+        self.reflections = new_parameter((2, hidden_size, 2), device, dtype)
+        self.register_buffer(
+            "permutation", torch.empty(hidden_size, dtype=torch.long, device=device)
+        )
+        self.reset_parameters()
+
+    def _transition_parameters(self) -> list[Tensor]:
+        return [self.angles, self.reflections, self.permutation]
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        nn.init.uniform_(self.angles, -math.pi, math.pi)
+        nn.init.uniform_(self.reflections, -1, 1)
+        self.permutation.copy_(torch.randperm(self.hidden_size, device=self.permutation.device))
+
+
+class _Rotations(_Unitary):
+    _transition = "rotations"
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        capacity: int = 2,
+        *,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(input_size, hidden_size, device, dtype)
+        self.capacity = check_size("capacity", capacity)
+        if capacity > max(hidden_size, 2):
+            raise ValueError(
+                f"capacity must be at most hidden_size ({hidden_size}), which already reaches "
+                f"every unitary matrix, got: {capacity}"
+            )
+        count = sum(rotations_in_layer(layer, hidden_size) for layer in range(capacity))
+        self.theta = new_parameter((count,), device, dtype)
+        self.phi = new_parameter((count,), device, dtype)
+        self.omega = new_parameter((hidden_size,), device, dtype)
+        self.reset_parameters()
+
+    def _transition_parameters(self) -> list[Tensor]:
+        return [self.theta, self.phi, self.omega]
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        for angles in self._transition_parameters():
+            nn.init.uniform_(angles, -math.pi, math.pi)
+
+
+class UnitaryRNN(_Fourier, Layer):
+    """The unitary RNN of Arjovsky, Shah and Bengio (2016), called like `torch.nn.RNN`.
+
+    h' = modReLU(W h + V x), with W = D3 R2 F^-1 D2 P R1 F D1. The rows of `angles` give the
+    diagonals D, those of `reflections` the vectors of the reflections R, and `permutation` gives P.
+    The input is real or complex; the outputs are plain complex.
+    """
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        *,
+        batch_first: bool = False,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(input_size, hidden_size, device=device, dtype=dtype)
+        self.batch_first = batch_first
+
+
+class UnitaryRNNCell(_Fourier, Cell):
+    """One step of `UnitaryRNN`, with the same `state_dict`, called like `torch.nn.RNNCell`."""
+
+
+class EUNN(_Rotations, Layer):
+    """The tunable unitary RNN of Jing et al. (2017), called like `torch.nn.RNN`.
+
+    h' = modReLU(W h + V x). W is `capacity` layers that rotate neighbouring units, by `theta` and
+    `phi`, then the diagonal exp(i omega). With `capacity=hidden_size` it can be any unitary matrix.
+    The input is real or complex; the outputs are plain complex.
+    """
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        capacity: int = 2,
+        *,
+        batch_first: bool = False,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(input_size, hidden_size, capacity, device=device, dtype=dtype)
+        self.batch_first = batch_first
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, capacity={self.capacity}"
+
+
+class EUNNCell(_Rotations, Cell):
+    """One step of `EUNN`, with the same `state_dict`, called like `torch.nn.RNNCell`."""
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, capacity={self.capacity}"
