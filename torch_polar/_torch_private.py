@@ -27,6 +27,7 @@ forbid_data_access = torch._C._set_throw_on_mutable_data_ptr
 set_conj = torch._C._set_conj
 set_neg = torch._C._set_neg
 share_storage = torch._functionalize_unsafe_set  # type: ignore[attr-defined]
+elementwise_strides = torch._prims_common.compute_elementwise_output_strides
 tree_leaves = pytree.tree_leaves
 tree_map_only = pytree.tree_map_only
 when_cuda_starts = torch.cuda._lazy_call
@@ -47,6 +48,11 @@ def make_wrapper(
 
 def storage_id(tensor: Tensor) -> int:
     return torch._C._storage_address(tensor)  # type: ignore[attr-defined, no-any-return]
+
+
+def is_functional(tensor: Tensor) -> bool:
+    """Whether it is part of a graph whose aliases and writes the compiler is working out."""
+    return type(tensor) is FunctionalTensor
 
 
 def is_parameter(tensor: Tensor) -> bool:

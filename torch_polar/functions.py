@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import Function
+from torch.compiler import is_dynamo_compiling
 
 from torch_polar import _torch_private as private
 from torch_polar.dispatch.fallback import read
@@ -187,6 +188,8 @@ def polar(abs: Tensor | float, angle: Tensor | float) -> PolarTensor:
     PolarTensor(abs=[4., 4.],
                 angle=[0., 1.])
     """
+    if is_dynamo_compiling():
+        return torch.ops.torch_polar_api.polar(abs, angle)
     if (result := shortcut("polar", abs, angle)) is not NotImplemented:
         return result
     return _polar(*_real_tensors("polar", abs=abs, angle=angle))
@@ -194,6 +197,8 @@ def polar(abs: Tensor | float, angle: Tensor | float) -> PolarTensor:
 
 def cis(angle: Tensor | float) -> PolarTensor:
     """`exp(1j * angle)`, with a modulus of exactly 1."""
+    if is_dynamo_compiling():
+        return torch.ops.torch_polar_api.polar(1.0, angle)
     if (result := shortcut("polar", 1.0, angle)) is not NotImplemented:
         return result
     return _polar(*_real_tensors("cis", abs=1.0, angle=angle))
@@ -201,6 +206,8 @@ def cis(angle: Tensor | float) -> PolarTensor:
 
 def exp(z: Tensor) -> PolarTensor:
     """The exponential of any tensor, as a polar one. That takes no trigonometry."""
+    if is_dynamo_compiling():
+        return torch.ops.torch_polar_api.exp(z)
     if (result := shortcut("exp_plain", z)) is not NotImplemented:
         return result
     _check_tensor("exp", z)
@@ -214,6 +221,8 @@ def exp(z: Tensor) -> PolarTensor:
 
 def to_polar(z: Tensor) -> PolarTensor:
     """Any complex or real tensor as a polar one; a polar one is returned as it is."""
+    if is_dynamo_compiling():
+        return torch.ops.torch_polar_api.to_polar(z)
     if (result := shortcut("to_polar", z)) is not NotImplemented:
         return result
     _check_tensor("to_polar", z)
@@ -228,6 +237,8 @@ def cart(z: Tensor) -> Tensor:
 
     A tensor that is plain already is returned as it is.
     """
+    if is_dynamo_compiling():
+        return torch.ops.torch_polar_api.cart(z)
     if (result := shortcut("cart", z)) is not NotImplemented:
         return result
     if not isinstance(z, Tensor):
@@ -235,3 +246,17 @@ def cart(z: Tensor) -> Tensor:
     if not isinstance(private.unwrap_transforms(z), PlanarTensor):
         return z
     return _recast(z, _cart_value, z)
+
+
+# Dynamo cannot follow the making of a subclass, so it records these ops, and the next stage of the
+# compiler looks inside them. (allow_in_graph would do, but importing Dynamo takes over a second.)
+_API = torch.library.Library("torch_polar_api", "DEF")
+for _name, _function, _arguments in [
+    ("polar", polar, "Tensor abs, Tensor angle"),
+    ("polar.number_abs", polar, "Scalar abs, Tensor angle"),
+    ("polar.number_angle", polar, "Tensor abs, Scalar angle"),
+    ("polar.numbers", polar, "Scalar abs, Scalar angle"),
+    *((function.__name__, function, "Tensor z") for function in (exp, to_polar, cart)),
+]:
+    _API.define(f"{_name}({_arguments}) -> Tensor", tags=[torch.Tag.pt2_compliant_tag])
+    _API.impl(_name, _function, "CompositeImplicitAutograd")

@@ -12,7 +12,8 @@ from torch_polar import _torch_private as private
 from torch_polar.derivatives import Angle, Product
 from torch_polar.dispatch.fallback import map_tensors, tensors_in
 from torch_polar.functions import cart, to_polar
-from torch_polar.short_path import SHORTCUTS
+from torch_polar.kernels import shortcut
+from torch_polar.short_path import SHORTCUTS, VIEWS
 from torch_polar.tensors import PlanarTensor, PolarTensor, RealView
 
 _F = TypeVar("_F", bound=Callable[..., Any])
@@ -123,6 +124,9 @@ def _torch_function(
     args: tuple[Any, ...] = (),
     kwargs: dict[str, Any] | None = None,
 ) -> Any:
+    if torch.compiler.is_dynamo_compiling():  # The next stage of the compiler comes here again.
+        with private.no_torch_function():
+            return function(*args, **(kwargs or {}))
     if not kwargs:
         kwargs = {}
         if function in SHORTCUTS and (result := SHORTCUTS[function](*args)) is not NotImplemented:
@@ -130,6 +134,11 @@ def _torch_function(
     if (
         function in OVERRIDES
         and (result := OVERRIDES[function](*args, **kwargs)) is not NotImplemented
+    ):
+        return result
+    if (
+        function in VIEWS
+        and (result := shortcut("any_view", function, args, kwargs)) is not NotImplemented
     ):
         return result
     if function in _BACKWARD_PASSES:

@@ -17,6 +17,7 @@ from torch_polar.tensors import PolarTensor, RealView
 _METADATA = """
     shape dtype device ndim requires_grad is_leaf grad_fn grad is_cuda is_cpu size dim numel stride
     storage_offset is_complex is_floating_point is_contiguous is_conj is_neg is_inference
+    layout is_nested is_sparse is_meta is_quantized itemsize element_size
 """
 
 # For calls that arrive by __torch_function__.
@@ -25,6 +26,15 @@ SHORTCUTS: dict[Callable[..., Any], Callable[..., Any]] = {
     for name, shortcut in kernels.SHORTCUTS.items()
     for namespace in (torch, Tensor)
     if callable(function := getattr(namespace, name, None)) and function is not torch.polar
+}
+
+# Views that have no function of their own, or whose arguments were not plain integers.
+_VIEWS = """
+    view_as expand expand_as broadcast_to permute transpose swapaxes swapdims movedim moveaxis
+    squeeze unsqueeze unflatten select narrow diagonal unfold
+"""
+VIEWS = {getattr(space, name, None) for name in _VIEWS.split() for space in (torch, Tensor)} - {
+    None
 }
 
 if kernels.native:

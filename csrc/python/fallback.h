@@ -5,11 +5,27 @@
 
 namespace torch_polar::python {
 
+// The values of `.real` or `.imag`, or null for any other real view.
+inline THPObjectPtr part_of(PyObject* object) {
+  const at::Tensor& view = THPVariable_Unpack(object);
+  const auto [magnitude, phase] = planes_of(object);
+  // Some kernels save what their backward pass needs only if an input requires grad.
+  if (!is_ordinary(view, c10::python_ks) || view.requires_grad() ||
+      view.scalar_type() == at::kHalf || !magnitude || !phase || !is_ordinary_plain(magnitude) ||
+      !is_ordinary_plain(phase) ||
+      std::any_of(view.strides().begin(), view.strides().end(), [](int64_t s) { return s % 2; }))
+    return {};
+  const Value z{Value::kPolar, THPVariable_Unpack(magnitude), THPVariable_Unpack(phase)};
+  const Op op = view.storage_offset() % 2 ? Op::imag : Op::real;
+  return object_of(without_gil_if_large(z, z, [&] { return run(op, z); }));
+}
+
 // A copy of nested arguments with each polar tensor converted, or null if any is unusual.
 inline THPObjectPtr converted(PyObject* argument) {
   if (THPVariable_Check(argument)) {
     const at::ScalarType type = THPVariable_Unpack(argument).scalar_type();
-    if (type == at::kComplexHalf || Py_TYPE(argument) == package.real_view_type) return {};
+    if (type == at::kComplexHalf) return {};
+    if (Py_TYPE(argument) == package.real_view_type) return part_of(argument);
     if (is_polar(argument)) {
       const std::optional<Value> z = value_of(argument);
       return z ? object_of(without_gil_if_large(*z, *z, [&] { return run(Op::cart, *z); }))

@@ -71,6 +71,8 @@ inline const Entry kFunctions[] = {
     {"exp_plain", unary<Op::exp_plain, Rule::exp, Value::kPlain>},
     {"cart", unary<Op::cart, Rule::recast>},
     {"fall_back", fall_back},
+    {"any_view", any_view},
+    {"wrap", wrap},
 };
 
 #undef POLAR_VIEW

@@ -7,6 +7,8 @@
 #include <Python.h>
 #include <structmember.h>
 
+#include <list>
+
 #include "cpu/loops.h"
 #include "interrupt.h"
 #include "python/slots.h"
@@ -16,10 +18,13 @@ namespace {
 
 namespace py = pybind11;
 
+// Dynamo knows a tensor's method by its name. The definition lives as long as the process.
 template <auto call>
-py::object make_function(int flags, py::handle self) {
-  static PyMethodDef definition{
-      "short_path", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(call)), flags, nullptr};
+py::object make_function(const std::string& name, int flags, py::handle self) {
+  static std::list<std::pair<std::string, PyMethodDef>> definitions;
+  auto& [kept, definition] = definitions.emplace_back(name, PyMethodDef{});
+  definition = {kept.c_str(), reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(call)), flags,
+                nullptr};
   return py::reinterpret_steal<py::object>(
       checked(PyCFunction_New(&definition, self.ptr())).release());
 }
@@ -30,7 +35,8 @@ py::dict functions() {
   for (const c10::ArrayRef<Entry> table :
        {c10::ArrayRef<Entry>(kMethods), {kAttributes}, {kFunctions}}) {
     for (const Entry& entry : table)
-      all[entry.name] = make_function<call_function>(METH_FASTCALL, py::capsule(&entry));
+      all[entry.name] =
+          make_function<call_function>(entry.name, METH_FASTCALL, py::capsule(&entry));
   }
   return all;
 }
@@ -54,11 +60,11 @@ void install(const py::kwargs& given) {
   py::dict table;
   for (const Entry& entry : kAttributes) table[entry.name] = py::capsule(&entry);
   for (const Entry& entry : kMethods)
-    table[entry.name] = make_function<call_method>(kWithKeywords, py::capsule(&entry));
+    table[entry.name] = make_function<call_method>(entry.name, kWithKeywords, py::capsule(&entry));
   for (const py::handle name : given["metadata"]) {
     const py::object original = py::getattr(THPVariableClass, name);
     table[name] = PyCallable_Check(original.ptr())
-                      ? make_function<call_quietly>(kWithKeywords, original)
+                      ? make_function<call_quietly>(py::str(name), kWithKeywords, original)
                       : py::none();
   }
   shortcuts = table.release().ptr();

@@ -111,6 +111,12 @@ THPObjectPtr unary(Arguments arguments) {
                   THPVariable_Unpack(arguments[0]));
 }
 
+inline THPObjectPtr wrap(Arguments planes) {
+  if (planes.size() != 2 || !is_ordinary_plain(planes[0]) || !is_ordinary_plain(planes[1]))
+    return {};
+  return wrap_planes(THPVariable_Unpack(planes[0]), THPVariable_Unpack(planes[1]));
+}
+
 inline THPObjectPtr sgn(Arguments arguments) {
   if (!is_polar(arguments[0]) || records_gradient(THPVariable_Unpack(arguments[0]))) return {};
   return unary<Op::sgn, Rule::recast>(arguments);

@@ -103,6 +103,32 @@ inline THPObjectPtr reshape(Arguments arguments) {
   return view_of(arguments[0], [&](const at::Tensor& z) { return z.reshape(*n); });
 }
 
+// Any other view: takes a function of torch's, its arguments and its keyword arguments. The
+// function works out the geometry on a plane. Autograd would only see as_strided, so it is not for
+// tensors that need a gradient.
+inline THPObjectPtr any_view(Arguments call) {
+  if (call.size() != 3 || !PyTuple_CheckExact(call[1]) || PyTuple_GET_SIZE(call[1]) == 0 ||
+      !PyDict_CheckExact(call[2]))
+    return {};
+  PyObject* base = PyTuple_GET_ITEM(call[1], 0);
+  if (!is_ordinary_polar(base) || THPVariable_Unpack(base).requires_grad()) return {};
+  const Py_ssize_t count = PyTuple_GET_SIZE(call[1]);
+  THPObjectPtr arguments = checked(PyTuple_New(count));
+  for (Py_ssize_t i = 0; i < count; ++i) {
+    PyObject* item = PyTuple_GET_ITEM(call[1], i);
+    PyTuple_SET_ITEM(arguments.get(), i,
+                     Py_NewRef(is_ordinary_polar(item) ? planes_of(item).phase : item));
+  }
+  const THPObjectPtr result = checked(PyObject_Call(call[0], arguments.get(), call[2]));
+  if (result.get() == planes_of(base).phase) return THPObjectPtr(Py_NewRef(base));
+  if (!THPVariable_CheckExact(const_cast<PyObject*>(result.get()))) return {};
+  const at::Tensor& model = THPVariable_Unpack(const_cast<PyObject*>(result.get()));
+  if (!model.is_alias_of(THPVariable_Unpack(planes_of(base).phase))) return {};
+  return view_of(base, [&](const at::Tensor& z) {
+    return z.as_strided(model.sizes(), model.strides(), model.storage_offset());
+  });
+}
+
 inline THPObjectPtr flatten(Arguments arguments) {
   if (!is_polar(arguments[0]) || !THPVariable_Unpack(arguments[0]).is_contiguous()) return {};
   return view_by_integers<0, 2, [](const at::Tensor& z, at::IntArrayRef n) {

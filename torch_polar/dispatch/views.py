@@ -1,5 +1,7 @@
 """Ops that alias a tensor, change its sizes and strides in place, or ask about its storage."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -43,22 +45,29 @@ def _fill_in(outline: Tensor, source: PlanarTensor) -> PlanarTensor:
 
 @handler(aten.view_as_real.default, aten.view_as_complex.default, aten.view.dtype)
 def reinterpret(op: Op, tensor: PlanarTensor, *args: Any, **kwargs: Any) -> Any:
-    return map_tensors(lambda view: _fill_in(view, tensor), op(_outline(tensor), *args, **kwargs))
+    views = op(_outline(tensor), *args, **kwargs)
+    # While tracing, a view of the outline forgets the neg bit.
+    return map_tensors(lambda v: _fill_in(v, tensor)._with_bits(False, tensor.is_neg()), views)
 
 
 @handler(aten._unsafe_view.default, aten.unsafe_split.Tensor, aten.unsafe_split_with_sizes.default)
 def view(op: Op, tensor: PlanarTensor, *args: Any, **kwargs: Any) -> Any:
     """Also the handler of every op whose schema says that it is a view."""
+    wrap: Callable[..., PlanarTensor] = functools.partial(PolarTensor._wrap, base=tensor)
     if isinstance(tensor, RealView):
-        return reinterpret(op, tensor, *args, **kwargs)
+        # A trace keeps the op itself where it can: see tensors/carving.py.
+        if (
+            type(tensor._phase) is Tensor
+            or op is aten.as_strided.default
+            or not tensor._is_one_part()
+        ):
+            return reinterpret(op, tensor, *args, **kwargs)
+        wrap = tensor._part_of
     bits = tensor.is_conj(), tensor.is_neg()
     magnitude, phase = op(tensor._magnitude, *args, **kwargs), op(tensor._phase, *args, **kwargs)
     if isinstance(magnitude, Tensor):
-        return PolarTensor._wrap((magnitude, phase), tensor)._with_bits(*bits)
-    return [
-        PolarTensor._wrap(planes, tensor)._with_bits(*bits)
-        for planes in zip(magnitude, phase, strict=True)
-    ]
+        return wrap((magnitude, phase))._with_bits(*bits)
+    return [wrap(planes)._with_bits(*bits) for planes in zip(magnitude, phase, strict=True)]
 
 
 @handler(aten.alias.default, aten.detach.default, aten._conj.default, aten._neg_view.default)

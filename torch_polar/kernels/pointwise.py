@@ -10,7 +10,14 @@ from typing import TypeVar
 import torch
 from torch import Tensor, where
 
-from torch_polar.kernels.primitive import Pair, Parts, Planes, Primitive, WidePrimitive
+from torch_polar.kernels.primitive import (
+    FusiblePrimitive,
+    Pair,
+    Parts,
+    Planes,
+    Primitive,
+    WidePrimitive,
+)
 
 _Number = TypeVar("_Number", Planes, Parts)
 
@@ -61,7 +68,7 @@ def polar(radius: Tensor, angle: Tensor) -> Planes:
     return Planes(where(phase.isnan(), nan, radius.abs()), phase)
 
 
-@Primitive
+@FusiblePrimitive
 def from_real(x: Tensor) -> Planes:
     return Planes(x.abs(), x.signbit().to(x.dtype))
 
@@ -102,22 +109,22 @@ def imag(z: Planes) -> Tensor:
     return cart.twin(z).imag
 
 
-@Primitive
+@FusiblePrimitive
 def abs(magnitude: Tensor) -> Tensor:
     return magnitude.clone()
 
 
-@Primitive
+@FusiblePrimitive
 def angle(z: Planes) -> Tensor:
     return _visible_phase(z) * pi
 
 
-@Primitive
+@FusiblePrimitive
 def mul(a: Planes, b: Planes) -> Planes:
     return Planes(a.magnitude * b.magnitude, wrap(a.phase + b.phase))
 
 
-@Primitive
+@FusiblePrimitive
 def mul_real(a: Planes, b: Tensor) -> Planes:
     return mul.twin(a, from_real.twin(b))
 
@@ -133,17 +140,17 @@ def mul_plain(a: Planes, b: Parts) -> Parts:
     return plain_mul_plain.twin(cart.twin(a), b)
 
 
-@Primitive
+@FusiblePrimitive
 def div(a: Planes, b: Planes) -> Planes:
     return Planes(a.magnitude / b.magnitude, wrap(a.phase - b.phase))
 
 
-@Primitive
+@FusiblePrimitive
 def div_real(a: Planes, b: Tensor) -> Planes:
     return div.twin(a, from_real.twin(b))
 
 
-@Primitive
+@FusiblePrimitive
 def real_div(a: Tensor, b: Planes) -> Planes:
     return div.twin(from_real.twin(a), b)
 
@@ -189,27 +196,27 @@ def plain_pow(z: Parts, w: Planes) -> Parts:
     return cart.twin(pow.twin(to_polar.twin(z), w))
 
 
-@Primitive
+@FusiblePrimitive
 def reciprocal(z: Planes) -> Planes:
     return Planes(z.magnitude.reciprocal(), -z.phase)
 
 
-@Primitive
+@FusiblePrimitive
 def sqrt(z: Planes) -> Planes:
     return Planes(z.magnitude.sqrt(), z.phase * 0.5)
 
 
-@Primitive
+@FusiblePrimitive
 def rsqrt(z: Planes) -> Planes:
     return reciprocal.twin(sqrt.twin(z))
 
 
-@Primitive
+@FusiblePrimitive
 def neg(z: Planes) -> Planes:
     return Planes(z.magnitude.clone(), _opposite(z.phase))
 
 
-@Primitive
+@FusiblePrimitive
 def sgn(z: Planes) -> Planes:
     zero = z.magnitude == 0
     unit = where(z.magnitude.isnan() | z.phase.isnan(), nan, torch.ones_like(z.magnitude))

@@ -3,16 +3,22 @@
     @Primitive
     def mul(a: Planes, b: Planes) -> Planes: ...
 
-declares `torch_polar::mul`, with the twin as its kernel on devices that have no other, and while
-tracing. `mul(a, b, dtype=torch.float32)` runs the op; `mul.twin(a, b)` is the bare formula.
+declares `torch_polar::mul`, with the twin as its kernel on devices that have no other.
+`mul(a, b, dtype=torch.float32)` runs the op; `mul.twin(a, b)` is the bare formula.
+
+Export sees every twin. The compiler sees those that are fusible: the others need trigonometry or
+complex tensors, where its code is several times slower than the native kernel.
 """
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+
+from torch_polar import _torch_private as private
+from torch_polar.kernels.loader import native
 
 LIBRARY = torch.library.Library("torch_polar", "FRAGMENT")
 
@@ -38,9 +44,16 @@ class Pair(NamedTuple):
     second: Tensor
 
 
-def define(name: str, signature: str, portable: Callable[..., Any]) -> Any:
-    LIBRARY.define(name + signature)
-    LIBRARY.impl(name, portable, "CompositeImplicitAutograd")
+def define(
+    name: str, signature: str, portable: Callable[..., Any], fake: Callable[..., Any] | None = None
+) -> Any:
+    """Declares an op. Tracing sees through it, unless it has a `fake` kernel."""
+    LIBRARY.define(name + signature, tags=[torch.Tag.pt2_compliant_tag])
+    LIBRARY.impl(
+        name, portable, "CompositeExplicitAutograd" if fake else "CompositeImplicitAutograd"
+    )
+    if fake:
+        LIBRARY.impl(name, fake, "Meta")
     return getattr(torch.ops.torch_polar, name).default
 
 
@@ -48,14 +61,32 @@ def widest_float(device: torch.device) -> torch.dtype:
     return torch.float64 if device.type in ("cpu", "cuda") else torch.float32
 
 
+def same_layout(tensor: Tensor, strides: Sequence[int]) -> bool:
+    pairs = zip(tensor.shape, tensor.stride(), strides, strict=True)
+    return tensor.numel() == 0 or all(a == b or size == 1 for size, a, b in pairs)
+
+
 def alike(magnitude: Tensor, phase: Tensor) -> Planes:
     """Gives both planes one size and one layout."""
-    if magnitude.shape != phase.shape or magnitude.stride() != phase.stride():
+    if (
+        magnitude.shape != phase.shape
+        or (magnitude.stride() != phase.stride() and not same_layout(magnitude, phase.stride()))
+        or magnitude.storage_offset() != phase.storage_offset()
+    ):
         magnitude, phase = (
             plane.clone(memory_format=torch.contiguous_format)
             for plane in torch.broadcast_tensors(magnitude, phase)
         )
     return Planes(magnitude, phase)
+
+
+def _is_scalar(tensor: Tensor) -> bool:
+    """Only these may join tensors on another device."""
+    return tensor.is_cpu and tensor.dim() == 0
+
+
+def _device_of(tensors: Sequence[Tensor]) -> torch.device:
+    return next((t for t in tensors if not _is_scalar(t)), tensors[0]).device
 
 
 class Primitive:
@@ -65,7 +96,7 @@ class Primitive:
     and in float64 if the primitive is `wide`.
     """
 
-    def __init__(self, twin: Callable[..., Any], wide: bool = False) -> None:
+    def __init__(self, twin: Callable[..., Any], wide: bool = False, fusible: bool = False) -> None:
         self.twin = twin
         self.wide = wide
         self.name = twin.__name__
@@ -78,7 +109,9 @@ class Primitive:
             for name, kind in self.operands.items()
         )
         returns = "(Tensor, Tensor)" if self.result in (Planes, Pair) else "Tensor"
-        self.op = define(self.name, f"({arguments}ScalarType dtype) -> {returns}", self.portable)
+        signature = f"({arguments}ScalarType dtype) -> {returns}"
+        fake = None if fusible or not native else self._fake
+        self.op = define(self.name, signature, self.portable, fake)
         for key in ("Conjugate", "Negative"):
             LIBRARY.impl(self.name, torch.library.fallthrough_kernel, key)
 
@@ -86,27 +119,34 @@ class Primitive:
         tensors: list[Tensor] = []
         for operand in operands:
             tensors += operand if isinstance(operand, tuple) else (operand,)
-        result = self.op(*tensors, dtype)
+        result = (self.portable if torch.compiler.is_exporting() else self.op)(*tensors, dtype)
         return Planes(*result) if self.result is Planes else result
+
+    def _fake(self, *arguments: Any) -> Any:
+        *tensors, dtype = arguments
+        dtype, device = dtype.to_complex() if self.result is Parts else dtype, _device_of(tensors)
+        tensors = torch.broadcast_tensors(*tensors)
+        layout = tensors[0].shape, private.elementwise_strides(*tensors)
+        results = [torch.empty_strided(*layout, dtype=dtype, device=device) for _ in range(2)]
+        return tuple(results) if self.result in (Planes, Pair) else results[0]
 
     def portable(self, *arguments: Any) -> Any:
         """The op in terms of its twin: differentiable, and for any device."""
         *tensors, dtype = arguments
-        # Only 0-d tensors on the CPU may join tensors on another device.
-        is_scalar = [t.is_cpu and t.dim() == 0 for t in tensors]
-        device = next(
-            (t for t, s in zip(tensors, is_scalar, strict=True) if not s), tensors[0]
-        ).device
+        device = _device_of(tensors)
         working = torch.promote_types(dtype, widest_float(device) if self.wide else torch.float32)
 
         def reals() -> Iterator[Tensor]:
-            for tensor, scalar in zip(tensors, is_scalar, strict=True):
+            for tensor in tensors:
                 parts = (
                     torch.view_as_real(tensor.resolve_conj()).unbind(-1)
                     if tensor.is_complex()
                     else [tensor]
                 )
-                yield from (part.to(device if scalar else part.device, working) for part in parts)
+                yield from (
+                    part.to(device if _is_scalar(tensor) else part.device, working)
+                    for part in parts
+                )
 
         real = reals()
         result = self.twin(
@@ -122,3 +162,4 @@ class Primitive:
 
 
 WidePrimitive = functools.partial(Primitive, wide=True)
+FusiblePrimitive = functools.partial(Primitive, fusible=True)

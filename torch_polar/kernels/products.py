@@ -2,12 +2,13 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from torch_polar.kernels.pointwise import wrap
-from torch_polar.kernels.primitive import alike, define, widest_float
+from torch_polar.kernels.primitive import define, widest_float
 
 
 def _twin(
@@ -35,11 +36,22 @@ def _twin(
     scaled = (coarse - whole + fine).exp2() * half.exp2() * (whole - half).exp2()
     magnitude = torch.where(fine.isfinite(), scaled, fine.exp2())
     coarse, fine = add_in_parts(phase)
-    return tuple(alike(magnitude.to(dtype), wrap(wrap(coarse) + fine).to(dtype)))  # type: ignore[return-value]
+    return magnitude.to(dtype).contiguous(), wrap(wrap(coarse) + fine).to(dtype).contiguous()
 
 
-_SIGNATURE = "(Tensor magnitude, Tensor phase, int dim, ScalarType dtype) -> (Tensor, Tensor)"
-prod = define(
-    "prod", _SIGNATURE, functools.partial(_twin, functools.partial(torch.sum, keepdim=True))
-)
-cumprod = define("cumprod", _SIGNATURE, functools.partial(_twin, torch.cumsum))
+def _fake(
+    cumulative: bool, magnitude: Tensor, phase: Tensor, dim: int, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    sizes = list(magnitude.shape)
+    sizes[dim] = sizes[dim] if cumulative else 1
+    return magnitude.new_empty(sizes, dtype=dtype), magnitude.new_empty(sizes, dtype=dtype)
+
+
+def _define(name: str, add_up: Callable[[Tensor, int], Tensor]) -> Any:
+    signature = "(Tensor magnitude, Tensor phase, int dim, ScalarType dtype) -> (Tensor, Tensor)"
+    twin, fake = functools.partial(_twin, add_up), functools.partial(_fake, name == "cumprod")
+    return define(name, signature, twin, fake)
+
+
+prod = _define("prod", functools.partial(torch.sum, keepdim=True))
+cumprod = _define("cumprod", torch.cumsum)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from torch_polar import _torch_private as private
 from torch_polar.kernels import Planes
+from torch_polar.tensors.tangent import Tangent
 
 _Self = TypeVar("_Self", bound="PlanarTensor")
 
@@ -39,6 +40,7 @@ class PlanarTensor(Tensor):
     __slots__ = ("_magnitude", "_phase")
     _magnitude: Tensor
     _phase: Tensor
+    _shares_storage = True
 
     def __new__(cls: type[_Self], *args: Any, **kwargs: Any) -> _Self:
         raise TypeError(
@@ -62,7 +64,9 @@ class PlanarTensor(Tensor):
         nbytes = 2 * planes[0].untyped_storage().nbytes() if is_new else None
         self = private.make_wrapper(cls, geometry, dtype, planes[0].device, nbytes)
         self._magnitude, self._phase = planes
-        if base is not None:
+        if base is not None and not getattr(base, "_shares_storage", True):
+            self._shares_storage = False
+        elif base is not None:
             private.share_storage(self, base)
         elif is_new:
             private.forbid_data_access(self)
@@ -82,6 +86,12 @@ class PlanarTensor(Tensor):
             private.set_conj(self, True)
         if neg:
             private.set_neg(self, True)
+        if (conj or neg) and private.is_functional(self._phase):
+            # The compiler rebuilds a result that shares storage from its strides, without its bits.
+            private.share_storage(
+                self, self._make(self._stored(), geometry_of(self), self.dtype, None)
+            )
+            self._shares_storage = False
         return self
 
     def _stored(self) -> Planes:
@@ -107,6 +117,24 @@ class PlanarTensor(Tensor):
         with private.no_torch_function():
             private.TensorBase.data.__set__(self, other)  # type: ignore[attr-defined]
         self._magnitude, self._phase = other._stored()
+
+    def __coerce_tangent_metadata__(self) -> Tangent:
+        with private.no_torch_function():
+            return Tangent.of(self.new_empty(self.shape))
+
+    def __coerce_same_metadata_as_tangent__(
+        self, metadata: Any, expected: type | None = None
+    ) -> Tensor | None:
+        with private.no_torch_function():
+            plain = self._plain()
+        return {Tangent: Tangent.of(plain), Tensor: plain}.get(expected)  # type: ignore[arg-type]
+
+    def _stable_hash_for_caching(self) -> str:
+        """Torch's own would pickle the wrapper."""
+        planes = [(p.dtype, p.device, geometry_of(p)) for p in self._stored()]
+        with private.no_torch_function():
+            facts = self.requires_grad, geometry_of(self), self.__tensor_flatten__()[1]  # type: ignore[attr-defined]
+        return repr((type(self).__name__, planes, facts))
 
     def _export(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with private.no_torch_function():

@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 
 from torch_polar import _torch_private as private
-from torch_polar.kernels import Planes, pointwise
+from torch_polar.kernels import Planes, pointwise, shortcut
+from torch_polar.kernels.primitive import alike
+from torch_polar.tensors.carving import carve
 from torch_polar.tensors.planar import Geometry, PlanarTensor, geometry_of
 
 PLANE_DTYPES = (torch.float16, torch.float32, torch.float64)
@@ -32,11 +34,13 @@ class PolarTensor(PlanarTensor):
 
     @classmethod
     def _wrap(cls, planes: Sequence[Tensor], base: Tensor | None = None) -> "PolarTensor":
+        if base is None and (z := shortcut("wrap", *planes)) is not NotImplemented:
+            return z
         return cls._make(planes, geometry_of(planes[0]), planes[0].dtype.to_complex(), base)
 
     @classmethod
     def _over(cls, source: PlanarTensor, geometry: Geometry) -> "PolarTensor":
-        return cls._wrap([plane.as_strided(*geometry) for plane in source._stored()], source)
+        return cls._wrap([carve(plane, geometry) for plane in source._stored()], source)
 
     def _planes(self) -> Planes:
         """The planes of the values: the stored ones, unless a conj or neg bit is set."""
@@ -60,4 +64,4 @@ class PolarTensor(PlanarTensor):
     def __tensor_unflatten__(
         planes: dict[str, Tensor], bits: tuple[bool, bool], sizes: Any, strides: Any
     ) -> "PolarTensor":
-        return PolarTensor._wrap((planes["_magnitude"], planes["_phase"]))._with_bits(*bits)
+        return PolarTensor._wrap(alike(planes["_magnitude"], planes["_phase"]))._with_bits(*bits)

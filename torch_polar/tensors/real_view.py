@@ -1,10 +1,15 @@
 """RealView: `.real`, `.imag`, `view_as_real`, and every view of those."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from torch_polar import _torch_private as private
-from torch_polar.kernels import pointwise
+from torch_polar.kernels import Planes, pointwise
+from torch_polar.kernels.primitive import alike, same_layout
+from torch_polar.tensors.carving import carve
 from torch_polar.tensors.planar import Geometry, PlanarTensor, geometry_of
 
 
@@ -56,8 +61,19 @@ class RealView(PlanarTensor):
     @classmethod
     def _over(cls, source: PlanarTensor, geometry: Geometry) -> "RealView":
         cover = _cover(geometry)
-        planes = [plane.as_strided(*cover) for plane in source._stored()]
+        planes = [carve(plane, cover) for plane in source._stored()]
         return cls._make(planes, geometry, planes[0].dtype, source)
+
+    def _is_one_part(self) -> bool:
+        """Whether it is all real or all imaginary parts, and so has the shape of its planes."""
+        return not _odd_dims(geometry_of(self))
+
+    def _part_of(self, planes: Sequence[Tensor]) -> "RealView":
+        """The same part, of a view of its planes."""
+        sizes, strides, offset = geometry_of(planes[0])
+        offset = 2 * offset + self.storage_offset() % 2
+        geometry = Geometry(sizes, [2 * stride for stride in strides], offset)
+        return self._make(planes, geometry, self.dtype, self)
 
     def _plain(self) -> Tensor:
         geometry = geometry_of(self)
@@ -85,3 +101,28 @@ class RealView(PlanarTensor):
 
     def _describe(self) -> str:
         return private.describe_tensor(self, "tensor", {"": self._plain()})
+
+    def _view_func_unsafe(self, base: Tensor, *visitors: Any) -> Tensor:
+        """The compiler replays this view on a base of which it has already taken view_as_real."""
+        if self._base is not None and self._base.is_complex() and not base.is_complex():
+            base = base._base  # type: ignore[assignment]
+        return Tensor._view_func_unsafe(self, base, *visitors)  # type: ignore[attr-defined]
+
+    def __tensor_flatten__(self) -> tuple[list[str], tuple[int, bool]]:
+        with private.no_torch_function():
+            return ["_magnitude", "_phase"], (int(self.storage_offset() % 2), self.is_neg())
+
+    @staticmethod
+    def __tensor_unflatten__(
+        inner: dict[str, Tensor],
+        facts: tuple[int, bool],
+        sizes: Sequence[int],
+        strides: Sequence[int],
+    ) -> "RealView":
+        part, neg = facts
+        planes = alike(inner["_magnitude"], inner["_phase"])
+        cover = _cover(Geometry(sizes, strides, part))
+        if not same_layout(planes.phase, cover.strides):  # A compiler chose another.
+            planes = Planes(*(p.new_empty_strided(*cover[:2]).copy_(p) for p in planes))
+        geometry = Geometry(sizes, strides, 2 * planes.phase.storage_offset() + part)
+        return RealView._make(planes, geometry, planes.phase.dtype, None)._with_bits(False, neg)
