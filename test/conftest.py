@@ -10,7 +10,7 @@ settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--full", action="store_true", help="run every sample of every op in op_db")
+    parser.addoption("--full", action="store_true", help="add the slow and the very large cases")
 
 
 def pytest_report_header():

@@ -12,6 +12,9 @@ from torch._C import DispatchKey, DispatchKeySet
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 
+if torch.__version__ < "2.11.0a0":
+    raise ImportError(f"torch_polar needs torch 2.11 or newer, but this is {torch.__version__}")
+
 _T = TypeVar("_T", bound=Tensor)
 
 Op = torch._ops.OpOverload

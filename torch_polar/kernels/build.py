@@ -23,7 +23,8 @@ import torch
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # An installed package carries the sources; a checkout has them beside it.
-SOURCES = _PACKAGE / "csrc" if (_PACKAGE / "csrc").is_dir() else _PACKAGE.parent / "csrc"
+IS_INSTALLED = (_PACKAGE / "csrc").is_dir()
+SOURCES = (_PACKAGE if IS_INSTALLED else _PACKAGE.parent) / "csrc"
 _TORCH = Path(torch.__file__).parent
 
 _IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
@@ -76,6 +77,7 @@ class Unit(NamedTuple):
 
 class Library(NamedTuple):
     name: str
+    device: str
     files: list[Path]  # Sources and headers.
     units: list[Unit]
     compiler: list[str]
@@ -157,6 +159,7 @@ def cpu_library() -> Library:
     ]
     return Library(
         "_C",
+        "CPU",
         files,
         units,
         _words("CXX", _SYSTEM.compiler),
@@ -222,6 +225,7 @@ def cuda_library(architectures: Sequence[Architecture]) -> Library:
     host_flags = ["-Xcompiler=" + flag.replace(",", r"\,") for flag in _host_flags()]
     return Library(
         "_".join(("_cuda", *map(str, architectures))),
+        "CUDA",
         files,
         [Unit(path) for path in files if path.suffix in (".cpp", ".cu")],
         _words("CUDACXX") or [str(Path(toolkit, "bin", "nvcc")) if toolkit else "nvcc"],
@@ -273,7 +277,11 @@ def build(library: Library, directory: Path) -> Path:
 
     if not shutil.which(library.compiler[0]):
         raise BuildError(f"found no compiler named {library.compiler[0]}")
-    print(f"torch_polar: compiling its kernels, once, in {directory}", file=sys.stderr)
+    print(
+        f"torch_polar: compiling its {library.device} kernels for torch {torch.__version__}, "
+        f"once, in {directory}",
+        file=sys.stderr,
+    )
     unfinished = directory / "unfinished"
     if unfinished.exists():
         # The compilers of a killed build may still be writing there.

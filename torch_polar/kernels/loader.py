@@ -18,10 +18,13 @@ _SHIPPED = Path(__file__).parent
 
 
 def _cache(library: build.Library) -> Path:
-    """One directory for each installation and torch, so that rebuilds are incremental."""
     if not (root := os.environ.get("TORCH_POLAR_CACHE")):
         root = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "torch_polar")
-    name = f"{library.name}-{build.target()}-{zlib.crc32(bytes(build.SOURCES)):08x}"
+    if build.IS_INSTALLED:
+        # Ninja goes by dates, and an installer may replace a source with one that looks older.
+        name = Path(library.binary_name()).stem
+    else:  # A checkout keeps one directory, so that rebuilds are incremental.
+        name = f"{library.name}-{build.target()}-{zlib.crc32(bytes(build.SOURCES)):08x}"
     return Path(os.path.expanduser(root), name).absolute()
 
 
