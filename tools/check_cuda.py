@@ -22,6 +22,8 @@ from torch_polar.kernels import build
 
 # CUDA's sin and cos reduce a huge angle in a local array, which ordinary angles never touch.
 SINE_STACK_BYTES = 40
+# These are whole time loops, not primitives. On a GPU their twins launch the primitives of a step.
+LOOPS = ("torch_polar::recurrence", "torch_polar::recurrence_backward")
 
 
 class Kernel(NamedTuple):
@@ -61,7 +63,8 @@ def main() -> None:
     kernels = kernels_in(report)
     if not 0 < len(kernels) == report.count("Compiling entry function"):
         sys.exit(f"Could not read the compiler's report:\n{report}")
-    ops = [name for name in torch._C._dispatch_get_all_op_names() if "torch_polar::" in name]
+    names = torch._C._dispatch_get_all_op_names()
+    ops = [name for name in names if name.startswith("torch_polar::") and name not in LOOPS]
     faults = [
         f"{name} has no CUDA kernel"
         for name in ops

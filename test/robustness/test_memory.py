@@ -10,8 +10,8 @@ from common import ROOT, run_python
 
 import torch_polar as tp
 
-# Less than one leaked tensor a step would take in any run, or one Python number in the longest.
-ALLOWED_BYTES = 2**20
+# Less than one leaked tensor a step would take in any run, or a Python number in a full one.
+ALLOWED_BYTES = 2**19
 
 
 def small_ops():
@@ -53,9 +53,11 @@ def training():
 
 
 @pytest.mark.parametrize(
-    "run, steps", [(small_ops, 50_000), (dispatched_ops, 5_000), (training, 10_000)]
+    "run, steps", [(small_ops, 50_000), (dispatched_ops, 10_000), (training, 10_000)]
 )
-def test_memory_stays_flat(run, steps):
+def test_memory_stays_flat(run, steps, pytestconfig):
+    """`--full` makes it a million small ops, and ten thousand training steps."""
+    steps //= 1 if pytestconfig.getoption("full") else 5
     growth = run_python("-m", "robustness.test_memory", run.__name__, steps, cwd=ROOT / "test")
     assert int(growth) < ALLOWED_BYTES
 
