@@ -1,5 +1,6 @@
 """Every private torch API that the package uses, so that a new release of torch breaks one file."""
 
+import functools
 import types
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -11,6 +12,7 @@ from torch import Tensor
 from torch._C import DispatchKey, DispatchKeySet
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.nn.utils import parametrize
 
 if torch.__version__ < "2.11.0a0":
     raise ImportError(f"torch_polar needs torch 2.11 or newer, but this is {torch.__version__}")
@@ -31,6 +33,7 @@ set_conj = torch._C._set_conj
 set_neg = torch._C._set_neg
 share_storage = torch._functionalize_unsafe_set  # type: ignore[attr-defined]
 elementwise_strides = torch._prims_common.compute_elementwise_output_strides
+swap_implementations = torch._C._swap_tensor_impl
 tree_leaves = pytree.tree_leaves
 tree_map_only = pytree.tree_map_only
 when_cuda_starts = torch.cuda._lazy_call
@@ -56,6 +59,11 @@ def storage_id(tensor: Tensor) -> int:
 def is_functional(tensor: Tensor) -> bool:
     """Whether it is part of a graph whose aliases and writes the compiler is working out."""
     return type(tensor) is FunctionalTensor
+
+
+def is_view(tensor: Tensor) -> bool:
+    """As autograd sees it."""
+    return tensor._is_view()
 
 
 def is_parameter(tensor: Tensor) -> bool:
@@ -135,7 +143,10 @@ def is_composite(op: Op) -> bool:
 
 def decompose(op: Op, *args: Any, **kwargs: Any) -> Any:
     """Runs the definition that eager mode uses, not one that Python has for tracing."""
-    with _keys_enabled(_LAZY_KEYS | DispatchKeySet(DispatchKey.ADInplaceOrView)):
+    keys, tracking = _LAZY_KEYS, DispatchKey.ADInplaceOrView
+    if not torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), tracking):
+        keys |= DispatchKeySet(tracking)  # Only the ops inside can track its views and writes.
+    with _keys_enabled(keys):
         return op._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
 
 
@@ -168,6 +179,28 @@ def past_torch_function(function: Any) -> Callable[..., Any]:
     )
     copy.__kwdefaults__ = function.__kwdefaults__
     return copy
+
+
+def convert_parametrized_values(convert: Callable[[Tensor, Tensor], Tensor]) -> None:
+    """Has parametrize store `convert(original, value)` where it would store `value`.
+
+    It swaps or shares the memory of the two, and asks no subclass first.
+    """
+    store = parametrize._maybe_set
+    parametrize._maybe_set = lambda dest, src: store(dest, convert(dest, src))
+
+
+def convert_gradients(convert: Callable[[Tensor | None], Tensor | None]) -> None:
+    """Has autograd.grad convert its results. It asks no subclass if its arguments are plain."""
+    run = torch.autograd.graph._engine_run_backward
+
+    @functools.wraps(run)
+    def run_and_convert(*args: Any, **kwargs: Any) -> Any:
+        gradients = run(*args, **kwargs)
+        return gradients and tuple(map(convert, gradients))
+
+    torch.autograd._engine_run_backward = run_and_convert
+    torch.autograd.graph._engine_run_backward = run_and_convert
 
 
 def describe_tensor(tensor: Tensor, prefix: str, fields: dict[str, Tensor]) -> str:

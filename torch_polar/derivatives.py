@@ -52,7 +52,8 @@ class _Scaled(NamedTuple):
 
     @staticmethod
     def of(z: Tensor, exponent: Tensor | int = 0) -> "_Scaled":
-        shift = z.detach().abs().log2().round().nan_to_num(0, 0, 0)
+        with torch.no_grad():  # Batched gradients have no detach.
+            shift = z.abs().log2().round().nan_to_num(0, 0, 0)
         return _Scaled(_Scaled(z, -shift).value(), exponent + shift)
 
     def value(self) -> Tensor:

@@ -171,8 +171,9 @@ def _real_tensors(function: str, **arguments: object) -> list[Tensor]:
 
 def _polar(radius: Tensor, angle: Tensor) -> PolarTensor:
     if private.is_transforming():
-        reference = torch.complex(radius * angle.cos(), radius * angle.sin())
-        return _recast(reference, _polar_value, radius, angle)
+        # Not torch.complex, whose backward vmap cannot run on a conjugated gradient.
+        parts = torch.stack((radius * angle.cos(), radius * angle.sin()), -1)
+        return _recast(torch.view_as_complex(parts), _polar_value, radius, angle)
     if torch.is_grad_enabled() and (radius.requires_grad or angle.requires_grad):
         return _Polar.apply(radius, angle)
     return _polar_value(radius, angle)

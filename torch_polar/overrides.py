@@ -10,11 +10,13 @@ from torch import Tensor
 
 from torch_polar import _torch_private as private
 from torch_polar.derivatives import Angle, Product
-from torch_polar.dispatch.fallback import map_tensors, tensors_in
+from torch_polar.dispatch.fallback import map_tensors, read, tensors_in
+from torch_polar.dispatch.staging import updated
 from torch_polar.functions import cart, to_polar
 from torch_polar.kernels import shortcut
 from torch_polar.short_path import SHORTCUTS, VIEWS
 from torch_polar.tensors import PlanarTensor, PolarTensor, RealView
+from torch_polar.tensors.no_memory import refuse
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
@@ -96,6 +98,16 @@ def where(*args: Any, **kwargs: Any) -> Tensor:
     return torch.where(condition, a, b)
 
 
+@override(torch.linalg.matrix_rank)
+def matrix_rank(*args: Any, out: Tensor | None = None, **kwargs: Any) -> Tensor:
+    """Given a subclass, torch forgets to write to `out`."""
+    if out is None:
+        return NotImplemented
+    rank = torch.linalg.matrix_rank(*map_tensors(cart, args), **map_tensors(cart, kwargs))
+    with private.no_torch_function():
+        return torch.add(rank, 0, out=out)
+
+
 @override(F.pad)
 def pad(input: Tensor, pad: Any, mode: str = "constant", value: float | None = None) -> Tensor:
     """Torch pads circularly into the result of a factory, which is plain."""
@@ -103,6 +115,53 @@ def pad(input: Tensor, pad: Any, mode: str = "constant", value: float | None = N
         return NotImplemented
     positions = torch.arange(input.numel(), device=input.device).view(input.shape)
     return input.take(F.pad(positions, pad, mode, value))
+
+
+def _restride(name: str, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """After a write, autograd replays the ops that made a subclass's view, but not in-place ones.
+
+    So a view whose strides change in place becomes the view that the functional op would give.
+    """
+    with private.no_torch_function():
+        is_trained = tensor.is_leaf and tensor.requires_grad
+        if not isinstance(tensor, PlanarTensor) or not private.is_view(tensor) or is_trained:
+            return NotImplemented
+        with torch.set_grad_enabled(tensor.requires_grad or torch.is_grad_enabled()):
+            view = getattr(Tensor, name)(tensor, *args, **kwargs)
+        getattr(Tensor, f"{name}_")(tensor, *args, **kwargs)
+        private.swap_implementations(tensor, view)
+    return tensor
+
+
+for _name in ("t", "transpose", "swapaxes", "swapdims", "squeeze", "unsqueeze", "as_strided"):
+    override(getattr(Tensor, f"{_name}_"))(functools.partial(_restride, _name))
+
+
+def _number(method: Callable[[Tensor], Any], tensor: PlanarTensor) -> Any:
+    """torch.tensor reads the items of a list with __torch_dispatch__ switched off."""
+    if type(tensor._phase) is not Tensor:
+        return NotImplemented
+    with private.no_torch_function():
+        return method(read(method.__name__, tensor))
+
+
+for _method in (Tensor.__complex__, Tensor.__float__, Tensor.__int__, Tensor.__bool__):
+    override(_method)(functools.partial(_number, _method))
+
+
+def _call_on_items(method: Callable[..., Tensor], tensor: Tensor, *args: Any) -> Tensor:
+    """These loop over memory themselves, and not through the dispatcher."""
+    values = method(*map_tensors(cart, (tensor, *args)))
+    return tensor if values is tensor else tensor.copy_(values)
+
+
+for _loop in (Tensor.apply_, Tensor.map_, Tensor.map2_):
+    override(_loop)(functools.partial(_call_on_items, _loop))
+
+# So that Tensor.numpy(z) means z.numpy().
+for _name in ("numpy", "tolist", "__dlpack__", "share_memory_", "is_shared"):
+    override(getattr(Tensor, _name))(getattr(PlanarTensor, _name))
+override(*(getattr(Tensor, name) for name in dir(Tensor) if name.endswith("data_ptr")))(refuse)
 
 
 # Hooks and recomputation run inside these, and need __torch_function__ as the forward pass did.
@@ -155,13 +214,22 @@ def _torch_function(
 PlanarTensor.__torch_function__ = classmethod(_torch_function)  # type: ignore[assignment]
 
 
+def _successor(z: PolarTensor, value: Tensor) -> Tensor:
+    """`z.data = z.data - step` must not drift any more than `z -= step` does."""
+    old, new = ((x.dtype, x.device, x.shape, x.stride()) for x in (z, value))
+    if type(value) is Tensor and old == new:
+        with private.no_torch_function():
+            return PolarTensor._wrap(updated(z._planes(), value))
+    return to_polar(value)
+
+
 @override(Tensor.data.__set__)  # type: ignore[attr-defined]
 def set_data(tensor: PlanarTensor, value: object) -> None:
     """A polar tensor stays polar: it aliases a polar `value`, and converts a plain one."""
     if not isinstance(value, Tensor):
         raise TypeError(f"Variable data has to be a tensor, but got {type(value).__name__}")
     if isinstance(tensor, PolarTensor) and value.is_complex():
-        value = to_polar(value.detach())
+        value = _successor(tensor, value.detach())
     if type(value) is not type(tensor):
         raise RuntimeError(
             f"cannot set the data of a {type(tensor).__name__} to a {type(value).__name__} of "
@@ -186,3 +254,19 @@ def _can_take_data(tensor: Tensor, source: Tensor) -> bool:
 
 _ATEN = torch.library.Library("aten", "IMPL")
 _ATEN.impl(private.has_compatible_shallow_copy_type, _can_take_data, "PythonTLSSnapshot")
+
+
+def _of_same_kind(original: Tensor, value: Tensor) -> Tensor:
+    """parametrize hands `value`'s memory over to `original`, so the two must be of one kind."""
+    return to_polar(value) if isinstance(original, PolarTensor) else cart(value)
+
+
+private.convert_parametrized_values(_of_same_kind)
+
+
+def _plain_gradient(gradient: Tensor | None) -> Tensor | None:
+    """A polar `grad_outputs`, hook or custom backward can make that of any tensor polar."""
+    return cart(gradient) if isinstance(gradient, PlanarTensor) else gradient
+
+
+private.convert_gradients(_plain_gradient)

@@ -12,7 +12,6 @@
   _(from_real, from_real, false)                 \
   _(to_polar, to_polar, false)                   \
   _(cart, cart, false)                           \
-  _(cart_wide, cart, true)                       \
   _(rewrite, rewrite, true)                      \
   _(real, real, false)                           \
   _(imag, imag, false)                           \

@@ -31,7 +31,7 @@ _COPIES = frozenset((aten.detach.default, aten.clone.default))
 
 def _by_rule(op: Op, *args: Any, **kwargs: Any) -> Any:
     result = writes.apply_rule(op, RULES[op], args, kwargs)
-    return fall_back(op, *args, **kwargs) if result is NotImplemented else result
+    return _without_rule(op)(op, *args, **kwargs) if result is NotImplemented else result
 
 
 @functools.cache
@@ -44,6 +44,11 @@ def _route(op: Op) -> Callable[..., Any]:
         return collectives.collective
     if any(a.is_written for a in private.arguments_of(op)) and (rule := rule_behind(op)):
         return writes.derive(op, rule)
+    return _without_rule(op)
+
+
+@functools.cache
+def _without_rule(op: Op) -> Callable[..., Any]:
     if private.is_composite(op):  # Autograd has taken these apart, except under inference_mode.
         return private.decompose
     if torch.Tag.inplace_view in op.tags:

@@ -49,6 +49,16 @@ def read(name: str, tensor: Tensor) -> Tensor:
     return tensor._plain()
 
 
+def _read_for_kernel(name: str, tensor: Tensor) -> Tensor:
+    """Some kernels compute what their backward needs only if an input requires grad."""
+    plain = read(name, tensor)
+    return plain if plain is tensor or not tensor.requires_grad else plain.requires_grad_()
+
+
+def is_dense(tensor: Tensor) -> bool:
+    return tensor.layout is torch.strided and not tensor.is_nested
+
+
 @functools.cache
 def _written_arguments(op: Op) -> list[tuple[int, str]]:
     written = [(i, a.name) for i, a in enumerate(private.arguments_of(op)) if a.is_written]
@@ -89,7 +99,11 @@ class Conversion:
         tensors = list(tensors_in(*args, *kwargs.values()))
         planar = [t for t in tensors if isinstance(t, PlanarTensor)]
         self._staging = Staging(
-            self._name, [t for t in written if isinstance(t, PlanarTensor)], planar
+            self._name,
+            [t for t in written if isinstance(t, PlanarTensor)],
+            planar,
+            # Which random number goes where depends on the strides.
+            exact_layout=torch.Tag.nondeterministic_seeded in op.tags,
         )
         self._stand_ins = self._staging.stand_ins
         self._widens = any(
@@ -148,5 +162,5 @@ def fall_back(op: Op, *args: Any, **kwargs: Any) -> Any:
     with private.lazy_bits_enabled():
         if _written_arguments(op) or any(t.dtype is torch.complex32 for t in tensors_in(*args)):
             return Conversion(op, args, kwargs, written_by(op, args, kwargs)).commit()
-        plain = functools.partial(read, private.name_of(op))
+        plain = functools.partial(_read_for_kernel, private.name_of(op))
         return op(*map_tensors(plain, args), **map_tensors(plain, kwargs))

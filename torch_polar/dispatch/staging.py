@@ -41,15 +41,25 @@ def overwrite(planes: Planes, new: Iterable[Tensor]) -> None:
         plane.copy_(values)
 
 
+def updated(planes: Planes, values: Tensor) -> Planes:
+    """The planes of plain values that replace, and may well have been computed from, `planes`."""
+    dtype = planes.phase.dtype
+    return pointwise.rewrite(planes, pointwise.cart(planes, dtype=dtype), values, dtype=dtype)  # type: ignore[no-any-return]
+
+
 class Staging:
     """Nothing reaches the planes before `commit`, so an op that raises changes nothing.
 
-    Values are converted in float64 both ways, and an element that the op leaves alone keeps its
+    Only the change is written back, in float64, and an element that the op leaves alone keeps its
     bits: otherwise the same small error would be added at each step of an optimiser.
     """
 
     def __init__(
-        self, name: str, written: list[PlanarTensor], arguments: list[PlanarTensor]
+        self,
+        name: str,
+        written: list[PlanarTensor],
+        arguments: list[PlanarTensor],
+        exact_layout: bool,
     ) -> None:
         self._name = name
         self._written = {id(tensor) for tensor in written}
@@ -61,7 +71,7 @@ class Staging:
         for group in by_storage.values():
             if not self._written.isdisjoint(group):
                 first, *others = group.values()
-                if others or has_repeats(first):
+                if others or exact_layout or has_repeats(first):
                     self._stage_together([first, *others])
                 else:
                     self._stage_alone(first)
@@ -69,7 +79,7 @@ class Staging:
     def _read(self, planes: Planes) -> Tensor:
         conversions.record(self._name, planes.phase.numel())
         dtype = torch.promote_types(planes.phase.dtype, torch.float32)
-        return pointwise.cart_wide(planes, dtype=dtype)  # type: ignore[no-any-return]
+        return pointwise.cart(planes, dtype=dtype)  # type: ignore[no-any-return]
 
     def _add(self, write: _Write, stand_in: Tensor) -> None:
         tensor = write.target

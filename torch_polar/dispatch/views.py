@@ -70,6 +70,13 @@ def view(op: Op, tensor: PlanarTensor, *args: Any, **kwargs: Any) -> Any:
     return [wrap(planes)._with_bits(*bits) for planes in zip(magnitude, phase, strict=True)]
 
 
+@handler(aten._nested_view_from_buffer.default)
+def nest(op: Op, tensor: PlanarTensor, *args: Any) -> Tensor:
+    raise RuntimeError(
+        "a strided nested tensor cannot share the memory of a polar one: pass torch_polar.cart(z)"
+    )
+
+
 @handler(aten.alias.default, aten.detach.default, aten._conj.default, aten._neg_view.default)
 def alias(op: Op, tensor: PlanarTensor) -> PlanarTensor:
     return tensor._alias()._with_bits(
@@ -93,7 +100,9 @@ def restride(op: Op, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     if _storage_size(outline) > _storage_size(tensor):
         elements = -(-_storage_size(outline) // (2 if isinstance(tensor, RealView) else 1))
         for plane in tensor._stored():
-            plane.as_strided((0,), (1,), 0).resize_(elements)
+            # A write to one part of an element keeps the other, so that must not be garbage.
+            known = _storage_size(plane)
+            plane.as_strided((0,), (1,), 0).resize_(elements)[known:].zero_()
         source = PolarTensor._wrap(tensor._stored())
     tensor._rebind(_fill_in(outline, source))
     return tensor

@@ -11,6 +11,7 @@ from torch_polar._torch_private import Op
 from torch_polar.dispatch.fallback import (
     Conversion,
     fall_back,
+    is_dense,
     map_tensors,
     read,
     tensors_in,
@@ -18,8 +19,8 @@ from torch_polar.dispatch.fallback import (
 )
 from torch_polar.dispatch.movement import pack, split_value, unpack
 from torch_polar.dispatch.registry import handler
-from torch_polar.dispatch.staging import has_repeats, overwrite
-from torch_polar.kernels import Planes, pointwise
+from torch_polar.dispatch.staging import has_repeats, overwrite, updated
+from torch_polar.kernels import Planes
 from torch_polar.operands import Operand, as_planes, is_plain_complex
 from torch_polar.tensors import PlanarTensor, PolarTensor, RealView
 from torch_polar.tensors.polar import apply_bits
@@ -31,8 +32,9 @@ def apply_rule(
     op: Op, rule: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
 ) -> Any:
     """Reads the real views among the arguments; returns NotImplemented if nothing polar is left."""
-    kinds = set(map(type, tensors_in(*args)))
-    if PolarTensor not in kinds:
+    tensors = list(tensors_in(*args))
+    kinds = set(map(type, tensors))
+    if PolarTensor not in kinds or not all(map(is_dense, tensors)):
         return NotImplemented
     if RealView in kinds:
         args = map_tensors(
@@ -61,7 +63,7 @@ def derive(op: Op, rule: Callable[..., Any]) -> Callable[..., Any]:
             # The result is bound for polar form anyway, and this way a factor of 1 changes nothing.
             operands = tuple(
                 PolarTensor._wrap(as_planes(x, x.dtype.to_real()))
-                if is_plain_complex(x) and name != "exponent"
+                if is_plain_complex(x) and is_dense(x) and name != "exponent"
                 else x
                 for name, x in zip(names, args, strict=False)
             )
@@ -96,21 +98,26 @@ def _to_store(z: PolarTensor, planes: Planes) -> Planes:
     return apply_bits(planes, z.is_conj(), z.is_neg())
 
 
+def _plain_to_store(z: PolarTensor, values: Tensor) -> Tensor:
+    values = values.conj() if z.is_conj() else values
+    return -values if z.is_neg() else values
+
+
 @handler(aten.copy_.default)
 def copy_(op: Op, z: Tensor, source: Operand, non_blocking: bool = False) -> Tensor:
-    if not isinstance(z, PolarTensor) or has_repeats(z):
+    if (
+        not isinstance(z, PolarTensor)
+        or has_repeats(z)
+        or not all(map(is_dense, tensors_in(source)))
+    ):
         return fall_back(op, z, source, non_blocking)
     stored, dtype = z._stored(), z._phase.dtype
     if isinstance(source, RealView):
+        if _storage(source) == _storage(z):  # Only torch can tell whether it allows this overlap.
+            return fall_back(op, z, source, non_blocking)
         source = read("copy_", source)
     if isinstance(source, Tensor) and is_plain_complex(source):
-        after = source.to(z.device).expand(z.shape)
-        after = after.conj() if z.is_conj() else after
-        after = -after if z.is_neg() else after
-        overwrite(
-            stored,
-            pointwise.rewrite(stored, pointwise.cart(stored, dtype=dtype), after, dtype=dtype),
-        )
+        overwrite(stored, updated(stored, _plain_to_store(z, source.to(z.device).expand(z.shape))))
     else:
         for plane, values in zip(stored, _to_store(z, as_planes(source, dtype)), strict=True):
             plane.copy_(values, non_blocking)
@@ -147,12 +154,21 @@ def index_put_(
         or _storage(values) == _storage(z)
     ):
         return fall_back(op, z, indices, values, *flags)
-    dtype = z._phase.dtype
-    packed = pack(_to_store(z, as_planes(values, dtype)))
-    # A rehearsal finds bad indices before anything is written, and settles repeated ones.
-    rehearsal = op(packed.new_empty(z.shape, device=z.device), indices, packed)
-    for plane, winners in zip(
-        z._stored(), unpack(aten.index.Tensor(rehearsal, indices), dtype), strict=True
-    ):
-        op(plane, indices, winners)
+    stored, dtype = z._stored(), z._phase.dtype
+
+    def rehearse(new: Tensor) -> Tensor:
+        """Finds bad indices before anything is written, and settles repeated ones."""
+        rehearsal = op(new.new_empty(z.shape, device=z.device), indices, new)
+        return aten.index.Tensor(rehearsal, indices)
+
+    if isinstance(values, PolarTensor):
+        winners = unpack(rehearse(pack(_to_store(z, values._planes()))), dtype)
+    else:
+        with private.lazy_bits_enabled():
+            plain = rehearse(
+                _plain_to_store(z, values.to(torch.promote_types(z.dtype, torch.complex64)))
+            )
+        winners = updated(Planes(*(aten.index.Tensor(plane, indices) for plane in stored)), plain)
+    for plane, new in zip(stored, winners, strict=True):
+        op(plane, indices, new)
     return z

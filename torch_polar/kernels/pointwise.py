@@ -89,14 +89,13 @@ def cart(z: Planes) -> Parts:
 
 
 @WidePrimitive
-def cart_wide(z: Planes) -> Parts:
-    return cart.twin(z)
-
-
-@WidePrimitive
 def rewrite(z: Planes, before: Parts, after: Parts) -> Planes:
     same = [(a == b) & (a.signbit() == b.signbit()) for a, b in zip(before, after, strict=True)]
-    return _select(same[0] & same[1], z, to_polar.twin(after))
+    unbiased = (
+        where((new - old).abs() < old.abs() * 2**-8, exact + (new - old), new)
+        for exact, old, new in zip(cart.twin(z), before, after, strict=True)
+    )
+    return _select(same[0] & same[1], z, to_polar.twin(Parts(*unbiased)))
 
 
 @Primitive

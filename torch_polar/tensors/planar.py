@@ -9,15 +9,10 @@ from torch import Tensor
 
 from torch_polar import _torch_private as private
 from torch_polar.kernels import Planes
+from torch_polar.tensors.no_memory import NO_DATA_POINTER, NoStorage, refuse
 from torch_polar.tensors.tangent import Tangent
 
 _Self = TypeVar("_Self", bound="PlanarTensor")
-
-NO_DATA_POINTER = (
-    "a polar tensor is stored as magnitude and phase, so there is no memory of real and imaginary "
-    "parts to point to. Use torch_polar.cart(z) for a plain tensor, or .clone() on a real view "
-    "of z."
-)
 
 
 class Geometry(NamedTuple):
@@ -155,7 +150,8 @@ class PlanarTensor(Tensor):
                 f"Use tensor.{method}().numpy() instead."
             )
         array: np.ndarray = self._export(Tensor.numpy, force=force)
-        array.flags.writeable = not self.is_cpu or self.is_conj() or self.is_neg()
+        if self.is_cpu and not self.is_conj() and not self.is_neg():  # Torch copies the others too.
+            array.flags.writeable = False
         return array
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
@@ -173,8 +169,12 @@ class PlanarTensor(Tensor):
             return format(self.detach().item(), spec)
         return object.__format__(self, spec)
 
-    def data_ptr(self) -> int:
-        raise RuntimeError(NO_DATA_POINTER)
+    data_ptr = const_data_ptr = storage = refuse
+
+    def untyped_storage(self) -> torch.UntypedStorage:
+        with private.no_torch_function():
+            storage = Tensor.untyped_storage(self)
+        return NoStorage.of(storage) if type(self._phase) is Tensor else storage
 
     def __dlpack__(self, *, copy: bool | None = None, **kwargs: Any) -> Any:
         if not copy:
