@@ -41,11 +41,12 @@ def dispatched_ops():
 def training():
     angle = torch.randn(8, requires_grad=True)
     weight = torch.nn.Parameter(tp.cis(torch.randn(8)))
-    optimizer = torch.optim.Adam([angle, weight])
-    x = torch.randn(4, 8, dtype=torch.complex64)
+    rnn, sequence = tp.nn.UnitaryRNN(2, 8), torch.randn(3, 4, 2)
+    optimizer = torch.optim.Adam([angle, weight, *rnn.parameters()])
 
     def step():
         optimizer.zero_grad()
+        x = tp.linear_scan(tp.cis(angle), rnn(sequence)[0], 0)
         (torch.fft.fft(x * tp.cis(angle)) * weight.sqrt() - 1).abs().sum().backward()
         optimizer.step()
 

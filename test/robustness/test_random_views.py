@@ -7,6 +7,7 @@ import torch
 from common import assert_close, bits
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from nn.helpers import UNITARY, assert_same_function, make
 
 import torch_polar as tp
 
@@ -107,3 +108,28 @@ def test_in_place_on_one_memory(op, shape, dtype, data):
     assert torch.equal(bits(z)[untouched], bits(before)[untouched])
     if is_defined:
         check(z[written], op(exact(before[written]), exact(before[read])), dtype)
+
+
+@settings(max_examples=100)
+@given(SHAPES.filter(lambda shape: shape and min(shape) > 0 and max(shape) < 100), st.data())
+def test_scan(shape, data):
+    dim = data.draw(st.integers(0, len(shape) - 1))
+    smaller = [data.draw(st.sampled_from([n, 1])) for n in shape]
+    a, b = (data.draw(views(s, torch.complex128, "plain")) for s in (smaller, shape))
+    h, states = 0, []
+    for factor, term in zip(
+        a.requires_grad_().expand(shape).unbind(dim), b.requires_grad_().unbind(dim), strict=True
+    ):
+        states.append(h := factor * h + term)
+    assert_same_function([tp.linear_scan(a, b, dim)], [torch.stack(states, dim)], [a, b], 1e-12)
+
+
+@settings(max_examples=40)
+@given(st.sampled_from(list(UNITARY.values())), st.integers(3, 70), st.data())
+def test_recurrent_layers(kind, hidden, data):
+    """The last row of a batch, which has the least room beyond it, is as it would be alone."""
+    shape = [data.draw(st.integers(1, most)) for most in (4, 35, 9)]
+    layer = make(kind, shape[2], hidden)
+    x = data.draw(views(shape, torch.complex128, "real")).requires_grad_()
+    together, alone = layer(x)[0][:, -1:], layer(x[:, -1:].contiguous())[0]
+    assert_same_function([together], [alone], [x, *layer.parameters()], 1e-10)
