@@ -1,0 +1,22 @@
+#!/usr/bin/env bash
+# Runs the native code's tests under AddressSanitizer and UBSan. Needs Linux and GCC.
+#
+#   tools/sanitize.sh [PYTEST ARGUMENTS]
+set -euo pipefail
+cd "$(dirname "$0")/.."
+export PYTHONPATH=$PWD
+export TORCH_POLAR_CXXFLAGS="-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all"
+
+# Built first, or the compiler too would run under the sanitizer.
+TORCH_POLAR_PORTABLE=1 python -c \
+  "from torch_polar.kernels import build, loader; loader.binary(build.cpu_library())"
+
+(($#)) || set -- test/kernels test/nn test/robustness/test_{random_views,threads}.py
+# Python links neither library, and the sanitizer must find the second's __cxa_throw at the start.
+preload=$(for name in libasan.so libstdc++.so; do ${CXX:-c++} -print-file-name=$name; done | xargs)
+# Python frees little at its exit, so test/robustness/test_memory.py looks for leaks instead.
+export ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 UBSAN_OPTIONS=print_stacktrace=1
+export PYTHONMALLOC=malloc
+LD_PRELOAD=$preload python -W error::RuntimeWarning -c "import torch_polar"
+# A report goes to the real stderr, which pytest would otherwise capture and lose.
+LD_PRELOAD=$preload python -m pytest --capture=sys "$@"
