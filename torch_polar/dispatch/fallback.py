@@ -10,7 +10,8 @@ from torch import Tensor
 from torch_polar import _torch_private as private
 from torch_polar import conversions
 from torch_polar._torch_private import Op
-from torch_polar.dispatch.staging import Staging
+from torch_polar.dispatch.layouts import STAND_INS
+from torch_polar.dispatch.staging import Staging, resize_like
 from torch_polar.kernels import pointwise, shortcut
 from torch_polar.tensors import PlanarTensor, PolarTensor
 
@@ -135,9 +136,7 @@ class Conversion:
             stand_in = self._stand_ins[id(target)]
             targets[id(stand_in)] = target
             if stand_in is not target and not isinstance(target, PlanarTensor):
-                (
-                    target if target.shape == stand_in.shape else target.resize_(stand_in.shape)
-                ).copy_(stand_in)
+                resize_like(target, stand_in).copy_(stand_in)
 
         def restore(result: Tensor) -> Tensor:
             if id(result) in targets:
@@ -155,6 +154,9 @@ def _only_reads_positionally(op: Op) -> bool:
 
 
 def fall_back(op: Op, *args: Any, **kwargs: Any) -> Any:
+    if (name := private.name_of(op)) in STAND_INS and isinstance(args[0], PlanarTensor):
+        conversions.record(name, args[0]._phase.numel())
+        args = (STAND_INS[name](args[0]), *args[1:])
     if _only_reads_positionally(op):
         result = shortcut("fall_back", private.callable_of(op), args, kwargs)
         if result is not NotImplemented:
@@ -162,5 +164,5 @@ def fall_back(op: Op, *args: Any, **kwargs: Any) -> Any:
     with private.lazy_bits_enabled():
         if _written_arguments(op) or any(t.dtype is torch.complex32 for t in tensors_in(*args)):
             return Conversion(op, args, kwargs, written_by(op, args, kwargs)).commit()
-        plain = functools.partial(_read_for_kernel, private.name_of(op))
+        plain = functools.partial(_read_for_kernel, name)
         return op(*map_tensors(plain, args), **map_tensors(plain, kwargs))

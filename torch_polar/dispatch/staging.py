@@ -10,7 +10,7 @@ from torch import Tensor
 from torch_polar import _torch_private as private
 from torch_polar import conversions
 from torch_polar.kernels import Planes, pointwise
-from torch_polar.tensors import PlanarTensor, RealView, geometry_of
+from torch_polar.tensors import Geometry, PlanarTensor, RealView, geometry_of
 from torch_polar.tensors.real_view import span
 
 
@@ -34,6 +34,14 @@ def _without_repeats(plane: Tensor) -> Tensor:
         min(size, 1) if stride == 0 else size for size, stride in zip(sizes, strides, strict=True)
     ]
     return plane.as_strided(sizes, strides, offset)
+
+
+def resize_like(out: Tensor, result: Tensor) -> Tensor:
+    """An out= argument that has to be resized takes the layout that the op chose."""
+    if out.shape == result.shape:
+        return out
+    strides = torch.empty_like(result, device="meta").stride()
+    return out.resize_(result.shape).as_strided_(result.shape, strides)
 
 
 def overwrite(planes: Planes, new: Iterable[Tensor]) -> None:
@@ -63,7 +71,7 @@ class Staging:
     ) -> None:
         self._name = name
         self._written = {id(tensor) for tensor in written}
-        self._writes: list[_Write] = []
+        self._writes: list[tuple[_Write, Geometry]] = []
         self.stand_ins: dict[int, Tensor] = {}
         by_storage: dict[int, dict[int, PlanarTensor]] = defaultdict(dict)
         for tensor in arguments:
@@ -87,7 +95,7 @@ class Staging:
         private.set_neg(stand_in, tensor.is_neg())
         self.stand_ins[id(tensor)] = stand_in
         if id(tensor) in self._written:
-            self._writes.append(write)
+            self._writes.append((write, geometry_of(stand_in)))
 
     def _stage_alone(self, tensor: PlanarTensor) -> None:
         before = tensor._arrange(self._read(tensor._stored()))
@@ -114,10 +122,10 @@ class Staging:
             self._add(_Write(tensor, planes, before, after), stand_in)
 
     def commit(self, keep_unchanged: bool = True) -> None:
-        for target, planes, before, after in self._writes:
+        for (target, planes, before, after), geometry in self._writes:
             stand_in, dtype = self.stand_ins[id(target)], planes.phase.dtype
-            if stand_in.shape != target.shape:  # The op resized its out= argument.
-                target.resize_(stand_in.shape).copy_(stand_in)
+            if geometry_of(stand_in) != geometry:  # The op resized its out=, perhaps twice.
+                resize_like(target, stand_in).copy_(stand_in)
             elif keep_unchanged:
                 overwrite(planes, pointwise.rewrite(planes, before, after, dtype=dtype))
             else:

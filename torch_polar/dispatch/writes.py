@@ -19,7 +19,7 @@ from torch_polar.dispatch.fallback import (
 )
 from torch_polar.dispatch.movement import pack, split_value, unpack
 from torch_polar.dispatch.registry import handler
-from torch_polar.dispatch.staging import has_repeats, overwrite, updated
+from torch_polar.dispatch.staging import has_repeats, overwrite, resize_like, updated
 from torch_polar.kernels import Planes
 from torch_polar.operands import Operand, as_planes, is_plain_complex
 from torch_polar.tensors import PlanarTensor, PolarTensor, RealView
@@ -80,9 +80,7 @@ def derive(op: Op, rule: Callable[..., Any]) -> Callable[..., Any]:
         if any(_storage(t) == _storage(target) for t in tensors_in(*others)):
             with private.lazy_bits_enabled():
                 Conversion(op, args, kwargs, [target])  # Raises if torch forbids this overlap.
-        if result.shape != target.shape:
-            target.resize_(result.shape)
-        return target.copy_(result)
+        return resize_like(target, result).copy_(result)
 
     return write
 

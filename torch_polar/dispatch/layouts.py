@@ -1,0 +1,36 @@
+"""Stand-ins for the few ops that depend on how their first argument lies in memory."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from torch_polar import _torch_private as private
+from torch_polar.kernels import Planes, pointwise
+from torch_polar.tensors import PlanarTensor, geometry_of
+
+
+def _in_whole_storage(tensor: PlanarTensor) -> Tensor:
+    """For ops that address the storage, and so reach elements outside the tensor."""
+    size = tensor._phase.untyped_storage().nbytes() // tensor._phase.itemsize
+    planes = Planes(*(plane.as_strided((size,), (1,), 0) for plane in tensor._stored()))
+    storage = pointwise.cart(planes, dtype=planes.phase.dtype)
+    storage = storage if tensor.is_complex() else torch.view_as_real(storage)
+    stand_in: Tensor = storage.as_strided(*geometry_of(tensor))
+    private.set_conj(stand_in, tensor.is_conj())
+    private.set_neg(stand_in, tensor.is_neg())
+    return stand_in
+
+
+def _as_contiguous_as(matrix: PlanarTensor) -> Tensor:
+    """Torch factorises the transpose of a contiguous real matrix, and its backward asks again."""
+    plain = matrix._plain()
+    if matrix.is_contiguous() or matrix.dim() < 2:
+        return plain.contiguous()
+    return plain.mT.contiguous().mT
+
+
+STAND_INS: dict[str, Callable[[PlanarTensor], Tensor]] = {
+    **dict.fromkeys(("as_strided_copy", "as_strided_scatter"), _in_whole_storage),
+    **dict.fromkeys(("_linalg_det", "_linalg_slogdet", "_linalg_solve_ex"), _as_contiguous_as),
+}
