@@ -5,11 +5,17 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 
 import torch_polar as tp
 
 ROOT = Path(__file__).parents[1]
+
+
+def each(name, values):
+    """Runs a test with each value of a dict, under its key."""
+    return pytest.mark.parametrize(name, values.values(), ids=values)
 
 
 def eps(dtype):

@@ -13,6 +13,7 @@ from torch._C import DispatchKey, DispatchKeySet
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.nn.utils import parametrize
+from torch.utils.data._utils import collate
 
 if torch.__version__ < "2.11.0a0":
     raise ImportError(f"torch_polar needs torch 2.11 or newer, but this is {torch.__version__}")
@@ -26,6 +27,7 @@ TRACING_TYPES = (FakeTensor, FunctionalTensor)
 no_torch_function = torch._C.DisableTorchFunctionSubclass
 torch_function_enabled = torch._C._is_torch_function_enabled
 below_autograd = torch._C._AutoDispatchBelowAutograd
+collate_functions = collate.default_collate_fn_map
 current_autograd_node = torch._C._current_autograd_node
 has_compatible_shallow_copy_type = torch.ops.aten._has_compatible_shallow_copy_type.default
 forbid_data_access = torch._C._set_throw_on_mutable_data_ptr
@@ -201,6 +203,15 @@ def convert_gradients(convert: Callable[[Tensor | None], Tensor | None]) -> None
 
     torch.autograd._engine_run_backward = run_and_convert
     torch.autograd.graph._engine_run_backward = run_and_convert
+
+
+def wait_for_collective(result: Tensor) -> Tensor:
+    return torch.ops._c10d_functional.wait_tensor(result)  # type: ignore[no-any-return]
+
+
+def pass_on_source_rank(work: Any, wrapper: Any) -> None:
+    """dist.recv asks its Work who sent the message."""
+    wrapper._source_rank = work._source_rank
 
 
 def describe_tensor(tensor: Tensor, prefix: str, fields: dict[str, Tensor]) -> str:

@@ -257,11 +257,16 @@ _ATEN.impl(private.has_compatible_shallow_copy_type, _can_take_data, "PythonTLSS
 
 
 def _of_same_kind(original: Tensor, value: Tensor) -> Tensor:
-    """parametrize hands `value`'s memory over to `original`, so the two must be of one kind."""
+    """Where torch hands `value`'s memory over to `original`, the two must be of one kind."""
     return to_polar(value) if isinstance(original, PolarTensor) else cart(value)
 
 
 private.convert_parametrized_values(_of_same_kind)
+
+
+@override(Tensor.module_load)
+def module_load(tensor: Tensor, other: Tensor, assign: bool = False) -> Tensor:
+    return _of_same_kind(tensor, other).detach() if assign else NotImplemented
 
 
 def _plain_gradient(gradient: Tensor | None) -> Tensor | None:

@@ -1,4 +1,4 @@
-"""Pickling, torch.save and deepcopy.
+"""Pickling, torch.save, deepcopy and the batches of a DataLoader.
 
 A tensor is saved as a call of `torch_polar.serialization.rebuild(version, fields)`. Files name
 that function, so it must never move. The fields of version 1:
@@ -62,8 +62,12 @@ def _find_fault(fields: Any) -> str | None:
             or plane.layout != torch.strided
             or plane.dtype not in PLANE_DTYPES
             or plane.requires_grad
+            or plane.is_neg()
         ):
-            return f"a plane must be dense and floating-point, not {plane.layout} and {plane.dtype}"
+            return (
+                "a plane must be a dense floating-point tensor with no gradient and no neg bit, "
+                f"but one has {plane.layout} and {plane.dtype}"
+            )
     if len({(plane.dtype, plane.device, geometry_of(plane)) for plane in planes}) > 1:
         return "the planes differ in dtype, device, size or layout"
     if private.storage_id(planes[0]) == private.storage_id(planes[1]):
@@ -110,3 +114,7 @@ def _deepcopy(tensor: PlanarTensor, memo: dict[int, Any]) -> PlanarTensor:
 PlanarTensor.__reduce_ex__ = _reduce  # type: ignore[assignment, method-assign]
 PlanarTensor.__deepcopy__ = _deepcopy  # type: ignore[assignment, method-assign]
 torch.serialization.add_safe_globals([rebuild])
+# In a worker, torch would stack into a plain buffer.
+private.collate_functions[PolarTensor] = private.collate_functions[RealView] = (
+    lambda batch, collate_fn_map: torch.stack(batch)
+)

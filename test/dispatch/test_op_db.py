@@ -124,7 +124,8 @@ def in_place(op, sample, inputs):
     kind, version = type(args[0]), args[0]._version
     result = op.inplace_variant(*args, **kwargs)
     assert type(args[0]) is kind
-    return result is args[0], args[0]._version > version, args, gradients(args[0], inputs)
+    found = None if sample.broadcasts_input else gradients(args[0], inputs)  # It was resized.
+    return result is args[0], args[0]._version > version, args, found
 
 
 def out(op, sample, inputs, blank=lambda result: torch.full_like(result, 7)):

@@ -7,7 +7,7 @@ import pickle
 import numpy as np
 import pytest
 import torch
-from common import assert_close, pair, random_polar
+from common import assert_close, each, pair, random_polar
 from torch.utils.dlpack import to_dlpack
 
 import torch_polar as tp
@@ -21,12 +21,9 @@ VIEWS = {
 LAZY_VIEWS = {"conj": lambda z: z.conj(), "negated": lambda z: z.conj().imag}
 
 
-def each(functions, name="view"):
-    return pytest.mark.parametrize(name, functions.values(), ids=functions)
-
-
-@each(VIEWS | LAZY_VIEWS)
+@each("view", VIEWS | LAZY_VIEWS)
 @each(
+    "export",
     {
         "tolist": lambda x: x.tolist(),
         "unbound": lambda x: torch.Tensor.tolist(x),
@@ -39,7 +36,6 @@ def each(functions, name="view"):
         "asarray": lambda x: torch.asarray(x, copy=True).tolist(),
         "sparse": lambda x: x.to_sparse().to_dense().tolist(),
     },
-    "export",
 )
 def test_values_are_cartesian(view, export, device):
     actual, expected = (export(view(x)) for x in pair(3, 4, device=device))
@@ -54,8 +50,8 @@ def test_real_numbers():
         float(tp.cis(1.0))
 
 
-@each(VIEWS)
-@each({"numpy": lambda x: x.numpy(), "asarray": np.asarray}, "export")
+@each("view", VIEWS)
+@each("export", {"numpy": lambda x: x.numpy(), "asarray": np.asarray})
 def test_an_array_that_torch_would_share_is_read_only(view, export):
     z, plain = pair(3, 4)
     array = export(view(z))
@@ -78,14 +74,15 @@ def test_numpy_refuses_what_it_refuses_of_a_plain_tensor():
         random_polar(3, requires_grad=True).numpy()
 
 
-@each(VIEWS)
+@each("view", VIEWS)
 def test_dlpack_works_when_it_may_copy(view):
     z, plain = pair(3, 4)
     assert_close(torch.from_dlpack(view(z), copy=True), view(plain))
 
 
-@each(VIEWS)
+@each("view", VIEWS)
 @each(
+    "access",
     {
         "data_ptr": lambda x: x.data_ptr(),
         "const_data_ptr": lambda x: x.const_data_ptr(),
@@ -106,7 +103,6 @@ def test_dlpack_works_when_it_may_copy(view):
         "set": lambda x: x.new_empty(0).set_(x),
         "assign_data": lambda x: setattr(x.new_empty(0), "data", x),
     },
-    "access",
 )
 def test_access_to_memory_points_to_cart(view, access):
     z = random_polar(3, 4)
@@ -114,14 +110,14 @@ def test_access_to_memory_points_to_cart(view, access):
         access(view(z).contiguous() if view is VIEWS["strided"] else view(z))
 
 
-@each(VIEWS)
+@each("view", VIEWS)
 @each(
+    "access",
     {
         "to_dlpack": to_dlpack,
         "set": lambda x: x.new_empty(0).set_(x.untyped_storage(), 1, (2,), (1,)) + 1,
         "copy": lambda x: torch.UntypedStorage(96).copy_(x.untyped_storage()),
     },
-    "access",
 )
 def test_access_that_asks_no_subclass_is_refused_by_torch(view, access):
     with pytest.raises(RuntimeError, match=r"data pointer|meta"):

@@ -128,9 +128,9 @@ class Conversion:
             self._stand_ins[id(tensor)] = stand_in
         return self._stand_ins[id(tensor)]
 
-    def commit(self, keep_unchanged: bool = True) -> Any:
+    def commit(self) -> Any:
         """Writes back what the op wrote, and returns its result in terms of the real arguments."""
-        self._staging.commit(keep_unchanged)
+        self._staging.commit()
         targets = {}
         for target in self._written:
             stand_in = self._stand_ins[id(target)]

@@ -121,12 +121,13 @@ class Staging:
                 stand_in = buffer.as_strided(sizes, strides, offset - start)
             self._add(_Write(tensor, planes, before, after), stand_in)
 
-    def commit(self, keep_unchanged: bool = True) -> None:
+    def _new_planes(self, planes: Planes, before: Tensor, after: Tensor) -> Planes:
+        return pointwise.rewrite(planes, before, after, dtype=planes.phase.dtype)  # type: ignore[no-any-return]
+
+    def commit(self) -> None:
         for (target, planes, before, after), geometry in self._writes:
-            stand_in, dtype = self.stand_ins[id(target)], planes.phase.dtype
+            stand_in = self.stand_ins[id(target)]
             if geometry_of(stand_in) != geometry:  # The op resized its out=, perhaps twice.
                 resize_like(target, stand_in).copy_(stand_in)
-            elif keep_unchanged:
-                overwrite(planes, pointwise.rewrite(planes, before, after, dtype=dtype))
             else:
-                overwrite(planes, pointwise.to_polar(after, dtype=dtype))
+                overwrite(planes, self._new_planes(planes, before, after))
