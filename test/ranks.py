@@ -149,6 +149,14 @@ def data_parallel(rank, kind, bias_kind, options, sharded_state):
     return model.state_dict()
 
 
+def mixed_from_one_seed(rank):
+    torch.manual_seed(0)
+    model = Model(tp.to_polar, tp.cart)
+    torch.manual_seed(rank)
+    train(DistributedDataParallel(model), torch.optim.Adam(model.parameters(), 0.05))
+    return model.weight.detach()
+
+
 def sharded(rank, kind):
     torch.manual_seed(0)
     model = Model(kind)

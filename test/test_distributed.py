@@ -86,6 +86,10 @@ def test_distributed_data_parallel(run, bias_kind, options, sharded_state):
         assert bias_kind or torch.equal(bits(first[name]), bits(second[name]))
 
 
+def test_mixed_replicas_from_one_seed_keep_the_same_bits(run):
+    assert_same_bits(*run(ranks.mixed_from_one_seed))
+
+
 def test_fully_shard(run):
     expected = run(ranks.sharded, tp.cart)
     for actual in run(ranks.sharded, tp.to_polar):

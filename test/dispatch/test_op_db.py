@@ -193,6 +193,9 @@ def compare(actual, expected, op, tolerance):
         if op.has_nondeterministic_output or b.is_meta:
             continue
         a, b = (tp.cart(x).to_dense() for x in (a, b))
+        if b.dtype == torch.complex32:  # The CPU cannot compare it.
+            assert_close(a.cfloat(), b.cfloat(), rtol=2 * torch.finfo(b.dtype).eps, atol=1e-6)
+            continue
         if torch.equal(a, b):
             continue
         if b.is_complex():  # A NaN or an infinity in one part spoils both.
