@@ -33,6 +33,7 @@ has_compatible_shallow_copy_type = torch.ops.aten._has_compatible_shallow_copy_t
 forbid_data_access = torch._C._set_throw_on_mutable_data_ptr
 set_conj = torch._C._set_conj
 set_neg = torch._C._set_neg
+negated_view = torch._neg_view
 share_storage = torch._functionalize_unsafe_set  # type: ignore[attr-defined]
 elementwise_strides = torch._prims_common.compute_elementwise_output_strides
 swap_implementations = torch._C._swap_tensor_impl
@@ -66,6 +67,13 @@ def is_functional(tensor: Tensor) -> bool:
 def is_view(tensor: Tensor) -> bool:
     """As autograd sees it."""
     return tensor._is_view()
+
+
+def is_recording_calls() -> bool:
+    """Whether export is recording ops ahead of the dispatcher, and is not inside one of them."""
+    return torch._C._dispatch_tls_is_dispatch_key_included(DispatchKey.PreDispatch) and bool(
+        torch._ops._len_torch_dispatch_stack_pre_dispatch()
+    )
 
 
 def is_parameter(tensor: Tensor) -> bool:

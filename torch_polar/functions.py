@@ -7,13 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import Function
-from torch.compiler import is_dynamo_compiling
 
 from torch_polar import _torch_private as private
 from torch_polar.dispatch.fallback import read
 from torch_polar.kernels import pointwise, shortcut
 from torch_polar.operands import as_planes, plane_dtype
 from torch_polar.tensors import PlanarTensor, PolarTensor
+
+
+def _is_recording() -> bool:
+    """Whether Dynamo or export is making a graph of the calls that a program makes."""
+    return torch.compiler.is_dynamo_compiling() or private.is_recording_calls()
 
 
 def _polar_value(radius: Tensor, angle: Tensor) -> PolarTensor:
@@ -189,7 +193,7 @@ def polar(abs: Tensor | float, angle: Tensor | float) -> PolarTensor:
     PolarTensor(abs=[4., 4.],
                 angle=[0., 1.])
     """
-    if is_dynamo_compiling():
+    if _is_recording():
         return torch.ops.torch_polar_api.polar(abs, angle)
     if (result := shortcut("polar", abs, angle)) is not NotImplemented:
         return result
@@ -198,7 +202,7 @@ def polar(abs: Tensor | float, angle: Tensor | float) -> PolarTensor:
 
 def cis(angle: Tensor | float) -> PolarTensor:
     """`exp(1j * angle)`, with a modulus of exactly 1."""
-    if is_dynamo_compiling():
+    if _is_recording():
         return torch.ops.torch_polar_api.polar(1.0, angle)
     if (result := shortcut("polar", 1.0, angle)) is not NotImplemented:
         return result
@@ -207,7 +211,7 @@ def cis(angle: Tensor | float) -> PolarTensor:
 
 def exp(z: Tensor) -> PolarTensor:
     """The exponential of any tensor, as a polar one. That takes no trigonometry."""
-    if is_dynamo_compiling():
+    if _is_recording():
         return torch.ops.torch_polar_api.exp(z)
     if (result := shortcut("exp_plain", z)) is not NotImplemented:
         return result
@@ -222,7 +226,7 @@ def exp(z: Tensor) -> PolarTensor:
 
 def to_polar(z: Tensor) -> PolarTensor:
     """Any complex or real tensor as a polar one; a polar one is returned as it is."""
-    if is_dynamo_compiling():
+    if _is_recording():
         return torch.ops.torch_polar_api.to_polar(z)
     if (result := shortcut("to_polar", z)) is not NotImplemented:
         return result
@@ -238,7 +242,7 @@ def cart(z: Tensor) -> Tensor:
 
     A tensor that is plain already is returned as it is.
     """
-    if is_dynamo_compiling():
+    if _is_recording():
         return torch.ops.torch_polar_api.cart(z)
     if (result := shortcut("cart", z)) is not NotImplemented:
         return result

@@ -4,6 +4,7 @@ import pytest
 import torch
 from common import assert_close, random_polar
 from torch import view_as_complex, view_as_real
+from torch._dynamo.exc import BackendCompilerFailed
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import torch_polar as tp
@@ -42,7 +43,7 @@ PROGRAMS = {
     "products": lambda z, w, x, r: (z.prod(0), z.cumprod(1), w.prod()),
     "movement": lambda z, w, x, r: torch.cat((z.roll(1, 0), w.flip(1)))[::2].T.reshape(-1),
     "conjugated result": lambda z, w, x, r: (z * w).conj(),
-    "several conjugated views": lambda z, w, x, r: (*(z * w).conj(), z.conj()[1], w.mH.conj()),
+    "several conjugated views": lambda z, w, x, r: ((z * w).conj()[2], z.conj()[1], w.mH.conj()),
     "parts": lambda z, w, x, r: z.real * w.conj().imag + view_as_real(z).flatten(1)[:, ::2],
     "parts out": lambda z, w, x, r: ((z * w).real, (z / w).conj().imag, view_as_real(z * z)),
     "parts of an input out": lambda z, w, x, r: (z.imag, view_as_real(w)[1:], z.T),
@@ -186,7 +187,25 @@ def test_a_write_to_one_of_two_aliased_inputs_is_seen_or_refused(alias):
     x = tp.cart(z)
     try:
         found = torch.compile(program, fullgraph=True, backend="aot_eager")(z, alias(z))
-    except Exception as error:
-        assert "aliased inputs" in str(error)
+    except BackendCompilerFailed:
+        assert_close(z, x, rtol=0, atol=0)
     else:
         assert_close(found, program(x, alias(x)))
+
+
+@pytest.mark.parametrize("alias", [torch.detach, torch.real, torch.conj, lambda z: z[1]])
+def test_aliased_inputs(alias):
+    z = random_polar(4)
+    compiled = torch.compile(lambda a, b: a * b, fullgraph=True, backend="aot_eager")
+    assert_close(compiled(z, alias(z)), z * alias(z))
+
+
+@pytest.mark.parametrize("name", VIEWS)
+def test_batches_cut_from_one_tensor(name):
+    counter = CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(lambda v: v * 3 + 1, fullgraph=True, backend=counter)
+    z = random_polar(60, 6)
+    for rows in (slice(0, 7), slice(7, 14), slice(14, 22), slice(30, 39), slice(41, 52)):
+        view = VIEWS[name](z[rows])
+        assert_close(compiled(view), view * 3 + 1)
+    assert counter.frame_count <= 3

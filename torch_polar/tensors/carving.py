@@ -52,6 +52,9 @@ def carve(plane: Tensor, geometry: Geometry) -> Tensor:
     sizes, strides = ([values[d] for d in dims] for values in geometry[:2])
     if math.prod(sizes) == core.numel():
         core = core.reshape(sizes)
+    elif core.is_contiguous() and strides == [math.prod(sizes[d + 1 :]) for d in range(len(dims))]:
+        start = geometry.offset - core.storage_offset()
+        core = core.reshape(-1)[start : start + math.prod(sizes)].view(sizes)
     else:
         core = _slice(core, sizes, strides, geometry.offset)
     found = geometry_of(core)
@@ -63,4 +66,5 @@ def carve(plane: Tensor, geometry: Geometry) -> Tensor:
     core = core.permute([dims.index(d) for d in sorted(dims)])
     for d in range(len(geometry.sizes)):
         core = core if d in dims else core.unsqueeze(d)
-    return core.expand(geometry.sizes)
+    # A write through an expand is traced as adding a difference, which rounds.
+    return core if list(core.shape) == list(geometry.sizes) else core.expand(geometry.sizes)

@@ -122,7 +122,17 @@ class PlanarTensor(Tensor):
     ) -> Tensor | None:
         with private.no_torch_function():
             plain = self._plain()
-        return {Tangent: Tangent.of(plain), Tensor: plain}.get(expected)  # type: ignore[arg-type]
+        return Tangent.of(plain) if expected is Tangent else plain if expected is Tensor else None
+
+    def _view_func_unsafe(self, base: Tensor, symbolic: Callable[[int], int], *_: Any) -> Tensor:
+        """How the compiler remakes an input that is a view. By default it replays the view's ops,
+        and cannot tie the bounds of a slice to dynamic sizes."""
+        with private.no_torch_function():
+            sizes, strides, offset = geometry_of(self)
+            conj, neg = self.is_conj() != base.is_conj(), self.is_neg() != base.is_neg()
+        view = base.as_strided([*map(symbolic, sizes)], [*map(symbolic, strides)], symbolic(offset))
+        view = view.conj() if conj else view
+        return private.negated_view(view) if neg else view
 
     def _stable_hash_for_caching(self) -> str:
         """Torch's own would pickle the wrapper."""

@@ -1,7 +1,6 @@
 """RealView: `.real`, `.imag`, `view_as_real`, and every view of those."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -71,7 +70,7 @@ class RealView(PlanarTensor):
     def _part_of(self, planes: Sequence[Tensor]) -> "RealView":
         """The same part, of a view of its planes."""
         sizes, strides, offset = geometry_of(planes[0])
-        offset = 2 * offset + self.storage_offset() % 2
+        offset = 2 * offset + geometry_of(self).offset % 2
         geometry = Geometry(sizes, [2 * stride for stride in strides], offset)
         return self._make(planes, geometry, self.dtype, self)
 
@@ -99,14 +98,20 @@ class RealView(PlanarTensor):
             return parts.view(*parts.shape[:-2], -1).movedim(-1, odd_dims[0])
         return parts.as_strided(geometry.sizes, geometry.strides, geometry.offset % 2)
 
+    def _replaced_in(self, cartesian: Tensor, values: Tensor) -> Tensor:
+        """The cartesian values of the stored planes, with `values` where this tensor lies."""
+        geometry, parts = geometry_of(self), torch.view_as_real(cartesian)
+        odd_dims, part = _odd_dims(geometry), geometry.offset % 2
+        if not odd_dims:
+            parts = parts.select_scatter(values, -1, part)
+        elif _is_paired(geometry, odd_dims):
+            parts = values.movedim(odd_dims[0], -1).reshape(parts.shape)
+        else:
+            parts = parts.as_strided_scatter(values, geometry.sizes, geometry.strides, part)
+        return torch.complex(*parts.unbind(-1))
+
     def _describe(self) -> str:
         return private.describe_tensor(self, "tensor", {"": self._plain()})
-
-    def _view_func_unsafe(self, base: Tensor, *visitors: Any) -> Tensor:
-        """The compiler replays this view on a base of which it has already taken view_as_real."""
-        if self._base is not None and self._base.is_complex() and not base.is_complex():
-            base = base._base  # type: ignore[assignment]
-        return Tensor._view_func_unsafe(self, base, *visitors)  # type: ignore[attr-defined]
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple[int, bool]]:
         with private.no_torch_function():
@@ -124,5 +129,5 @@ class RealView(PlanarTensor):
         cover = _cover(Geometry(sizes, strides, part))
         if not same_layout(planes.phase, cover.strides):  # A compiler chose another.
             planes = Planes(*(p.new_empty_strided(*cover[:2]).copy_(p) for p in planes))
-        geometry = Geometry(sizes, strides, 2 * planes.phase.storage_offset() + part)
+        geometry = Geometry(sizes, strides, 2 * geometry_of(planes.phase).offset + part)
         return RealView._make(planes, geometry, planes.phase.dtype, None)._with_bits(False, neg)
