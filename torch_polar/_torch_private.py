@@ -15,6 +15,9 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.nn.utils import parametrize
 from torch.utils.data._utils import collate
 
+
+from torch.utils import _python_dispatch
+
 if torch.__version__ < "2.11.0a0":
     raise ImportError(f"torch_polar needs torch 2.11 or newer, but this is {torch.__version__}")
 
@@ -31,6 +34,7 @@ collate_functions = collate.default_collate_fn_map
 current_autograd_node = torch._C._current_autograd_node
 has_compatible_shallow_copy_type = torch.ops.aten._has_compatible_shallow_copy_type.default
 forbid_data_access = torch._C._set_throw_on_mutable_data_ptr
+no_dispatch_modes = _python_dispatch._disable_current_modes
 set_conj = torch._C._set_conj
 set_neg = torch._C._set_neg
 negated_view = torch._neg_view
@@ -74,6 +78,14 @@ def is_recording_calls() -> bool:
     return torch._C._dispatch_tls_is_dispatch_key_included(DispatchKey.PreDispatch) and bool(
         torch._ops._len_torch_dispatch_stack_pre_dispatch()
     )
+
+
+def user_dispatch_modes() -> tuple[type, ...]:
+    """The types of the active ones, but for those that torch traces with."""
+    if not torch._C._len_torch_dispatch_stack():
+        return ()
+    modes = _python_dispatch._get_current_dispatch_mode_stack()
+    return tuple(type(mode) for mode in modes if not mode.is_infra_mode())
 
 
 def is_parameter(tensor: Tensor) -> bool:

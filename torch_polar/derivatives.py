@@ -12,17 +12,20 @@ from torch import Tensor
 from torch.autograd import Function
 
 from torch_polar import _torch_private as private
-from torch_polar.functions import cart
+from torch_polar.functions import cart, to_polar
 from torch_polar.kernels import pointwise
-from torch_polar.kernels.primitive import widest_float
+from torch_polar.kernels.devices import has_complex, widest_float
 from torch_polar.tensors import PolarTensor
 
 
 def angle_backward(grad: Tensor, z: Tensor) -> Tensor:
-    if isinstance(z, PolarTensor) and not torch.is_grad_enabled() and _is_concrete(grad):
+    if not has_complex(z.device):
+        turned = to_polar(grad) * 1j
+    elif isinstance(z, PolarTensor) and not torch.is_grad_enabled() and _is_concrete(grad):
         return pointwise.angle_backward(grad, z._planes(), dtype=grad.dtype)
+    else:
+        turned = torch.complex(torch.zeros_like(grad), grad)
     zero = z.abs() == 0
-    turned = torch.complex(torch.zeros_like(grad), grad)
     return (turned / z.conj().masked_fill(zero, 1)).masked_fill(zero, 0)
 
 
@@ -37,6 +40,18 @@ class Angle(Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:  # type: ignore[override]
         return angle_backward(grad, *ctx.saved_tensors)
+
+
+class ViewAsReal(Function):
+    """For devices with no complex dtype, which torch's own derivative needs."""
+
+    @staticmethod
+    def forward(ctx: Any, z: PolarTensor) -> Tensor:
+        return torch.view_as_real(z)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:  # type: ignore[override]
+        return to_polar(grad[..., 0]) + to_polar(grad[..., 1]) * 1j
 
 
 def _is_concrete(tensor: Tensor) -> bool:

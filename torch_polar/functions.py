@@ -11,6 +11,7 @@ from torch.autograd import Function
 from torch_polar import _torch_private as private
 from torch_polar.dispatch.fallback import read
 from torch_polar.kernels import pointwise, shortcut
+from torch_polar.kernels.devices import has_complex
 from torch_polar.operands import as_planes, plane_dtype
 from torch_polar.tensors import PlanarTensor, PolarTensor
 
@@ -39,6 +40,9 @@ def _cart_value(z: Tensor) -> Tensor:
 
 
 def polar_backward(grad: Tensor, radius: Tensor, angle: Tensor) -> tuple[Tensor, Tensor]:
+    if not has_complex(grad.device):
+        turned = grad * cis(-angle)
+        return cart(turned.real), radius * turned.imag
     primitive = pointwise.polar_backward
     differentiable = (
         torch.is_grad_enabled() or private.is_transforming() or private.is_batched(grad)
@@ -89,7 +93,8 @@ class _Recast(Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        return cart(grad), *[None] * ctx.others
+        stays_polar = grad.is_complex() and not has_complex(grad.device)
+        return grad if stays_polar else cart(grad), *[None] * ctx.others
 
     @staticmethod
     def jvp(ctx: Any, tangent: Tensor, *others: Any) -> Tensor:  # type: ignore[override]
@@ -130,7 +135,9 @@ def _is_polar(z: Tensor) -> bool:
 
 
 def _as_complex(z: Tensor) -> Tensor:
-    return z if z.is_complex() else z.to(plane_dtype(z.dtype).to_complex())
+    if z.is_complex():
+        return z
+    return z.to(plane_dtype(z.dtype).to_complex()) if has_complex(z.device) else polar(z, 0)
 
 
 def _real_tensors(function: str, **arguments: object) -> list[Tensor]:
@@ -216,9 +223,9 @@ def exp(z: Tensor) -> PolarTensor:
     if (result := shortcut("exp_plain", z)) is not NotImplemented:
         return result
     _check_tensor("exp", z)
+    z = _as_complex(z)
     if _is_polar(z):
         return z.exp()  # type: ignore[return-value]
-    z = _as_complex(z)
     if private.is_transforming():
         return _recast(z.exp(), _exp_value, z)
     return _Exp.apply(z) if torch.is_grad_enabled() and z.requires_grad else _exp_value(z)

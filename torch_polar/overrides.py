@@ -9,11 +9,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torch_polar import _torch_private as private
-from torch_polar.derivatives import Angle, Product
 from torch_polar.dispatch.fallback import map_tensors, read, tensors_in
 from torch_polar.dispatch.staging import updated
+
+
+from torch_polar.derivatives import Angle, Product, ViewAsReal
 from torch_polar.functions import cart, to_polar
 from torch_polar.kernels import shortcut
+from torch_polar.kernels.devices import has_complex
 from torch_polar.short_path import SHORTCUTS, VIEWS
 from torch_polar.tensors import PlanarTensor, PolarTensor, RealView
 from torch_polar.tensors.no_memory import refuse
@@ -38,12 +41,27 @@ def _needs_derivative(z: object) -> bool:
         and z.requires_grad
         and torch.is_grad_enabled()
         and not private.is_transforming()
+        and not torch.compiler.is_exporting()
     )
 
 
 @override(torch.angle, Tensor.angle)
 def angle(input: Tensor, out: Tensor | None = None) -> Tensor:
     return Angle.apply(input) if out is None and _needs_derivative(input) else NotImplemented
+
+
+def _parts(part: int | None, input: Tensor) -> Tensor:
+    if not _needs_derivative(input) or has_complex(input.device):
+        return NotImplemented
+    if part is None:
+        return ViewAsReal.apply(input)
+    values = ViewAsReal.apply(input.conj() if input.is_conj() else input).select(-1, part)
+    return private.negated_view(values) if part and input.is_conj() else values
+
+
+override(torch.real, Tensor.real.__get__)(functools.partial(_parts, 0))  # type: ignore[attr-defined]
+override(torch.imag, Tensor.imag.__get__)(functools.partial(_parts, 1))  # type: ignore[attr-defined]
+override(torch.view_as_real)(functools.partial(_parts, None))
 
 
 def _product(
@@ -62,6 +80,7 @@ def _product(
         or not (dtype or input.dtype).is_complex
         or input.numel() == 0
         or input.dim() == 0
+        or not has_complex(input.device)
     ):
         return NotImplemented
     dim, keepdim = numpy_spellings.get("axis", dim), numpy_spellings.get("keepdims", keepdim)

@@ -15,11 +15,13 @@ from torch_polar.dispatch import (  # noqa: F401 (importing registers the rules)
     factories,
     movement,
     readers,
+    real_only,
     views,
     writes,
 )
 from torch_polar.dispatch.fallback import Args, Kwargs, fall_back, read
 from torch_polar.dispatch.registry import HANDLERS, RULES, rule_behind
+from torch_polar.kernels.devices import has_complex
 from torch_polar.operands import plane_dtype
 from torch_polar.tensors import PlanarTensor, PolarTensor, RealView
 
@@ -36,6 +38,11 @@ def _by_rule(op: Op, *args: Any, **kwargs: Any) -> Any:
 
 @functools.cache
 def _route(op: Op) -> Callable[..., Any]:
+    usual = _usual_route(op)
+    return functools.partial(real_only.by_device, usual) if op in real_only.RULES else usual
+
+
+def _usual_route(op: Op) -> Callable[..., Any]:
     if op in HANDLERS:
         return HANDLERS[op]
     if op in RULES:
@@ -61,7 +68,7 @@ def _without_rule(op: Op) -> Callable[..., Any]:
 
 
 def _as_gradient(x: Any) -> Any:
-    is_real = isinstance(x, Tensor) and x.is_floating_point()
+    is_real = isinstance(x, Tensor) and x.is_floating_point() and has_complex(x.device)
     return x.to(plane_dtype(x.dtype).to_complex()) if is_real else x
 
 
@@ -78,6 +85,7 @@ def _for_torch(op: Op, types: tuple[type, ...], args: Args, kwargs: Kwargs) -> A
         op in _COPIES
         and (node := private.current_autograd_node())
         and node.name().endswith("AccumulateGrad")
+        and (isinstance(args[0], RealView) or has_complex(args[0].device))
     ):
         return read("grad", args[0])
     return _run(op, types, args, kwargs)

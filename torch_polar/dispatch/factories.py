@@ -21,7 +21,7 @@ def _template(tensor: Any) -> Any:
     return tensor
 
 
-@handler(
+FACTORIES = (
     *(
         getattr(aten, f"{name}_like").default
         for name in ("empty", "zeros", "ones", "full", "rand", "randn")
@@ -31,6 +31,9 @@ def _template(tensor: Any) -> Any:
         for name in ("empty", "empty_strided", "zeros", "ones", "full")
     ),
 )
+
+
+@handler(*FACTORIES)
 def factory(
     op: Op, tensor: PlanarTensor, *args: Any, dtype: torch.dtype | None = None, **kwargs: Any
 ) -> Tensor:

@@ -30,26 +30,37 @@ def _is_nan(z: Parts) -> Tensor:
     return z.real.isnan() | z.imag.isnan()
 
 
+def _signbit(x: Tensor) -> Tensor:
+    """ONNX has none: its exporter writes x < 0, which misses -0 and so a side of the cut."""
+    return (x < 0) | (x.reciprocal() < 0) if torch.compiler.is_exporting() else x.signbit()
+
+
+def _signed(magnitude: Tensor, sign: Tensor) -> Tensor:
+    if torch.compiler.is_exporting():
+        return magnitude * (1 - 2 * _signbit(sign).to(magnitude.dtype))
+    return magnitude.copysign(sign)
+
+
 def wrap(phase: Tensor) -> Tensor:
     return where(phase.abs() <= 1, phase, phase - 2 * (phase * 0.5).round())
 
 
 def _opposite(phase: Tensor) -> Tensor:
-    return (1 - phase.abs()).copysign(-phase)
+    return _signed(1 - phase.abs(), -phase)
 
 
 def _phasor(phase: Tensor) -> Parts:
     turn = phase.abs()
     sine = (pi * torch.minimum(turn, 1 - turn)).sin()
-    return Parts((pi * (0.5 - turn)).sin(), sine.copysign(phase))
+    return Parts((pi * (0.5 - turn)).sin(), _signed(sine, phase))
 
 
 def _phase_of(angle: Tensor) -> Tensor:
-    return torch.atan2(angle.sin(), angle.cos()) / pi
+    return to_polar.twin(Parts(angle.cos(), angle.sin())).phase
 
 
 def _visible_phase(z: Planes) -> Tensor:
-    on_axis = (z.phase.abs() > 0.5).to(z.phase.dtype).copysign(z.phase)
+    on_axis = _signed((z.phase.abs() > 0.5).to(z.phase.dtype), z.phase)
     return where(z.magnitude > 0, z.phase, where(z.magnitude == 0, on_axis, nan))
 
 
@@ -63,19 +74,27 @@ def _from_logarithm(x: Tensor, phase: Tensor) -> Planes:
 
 @Primitive
 def polar(radius: Tensor, angle: Tensor) -> Planes:
-    sign = where(radius.signbit(), -1, 1)
-    phase = torch.atan2(sign * angle.sin(), sign * angle.cos()) / pi
+    sign = _signed(torch.ones_like(radius), radius)
+    phase = to_polar.twin(Parts(sign * angle.cos(), sign * angle.sin())).phase
     return Planes(where(phase.isnan(), nan, radius.abs()), phase)
 
 
 @FusiblePrimitive
 def from_real(x: Tensor) -> Planes:
-    return Planes(x.abs(), x.signbit().to(x.dtype))
+    return Planes(x.abs(), _signbit(x).to(x.dtype))
 
 
 @Primitive
 def to_polar(z: Parts) -> Planes:
-    return Planes(torch.hypot(z.real, z.imag), torch.atan2(z.imag, z.real) / pi)
+    """Without hypot and atan2, which many back ends lack or get wrong on the axes."""
+    x, y = z.real.abs(), z.imag.abs()
+    small, large = torch.minimum(x, y), torch.maximum(x, y)
+    ratio = where(small == large, (large != 0).to(x.dtype), small / large)
+    phase = ratio.atan() / pi
+    phase = where(y > x, 0.5 - phase, phase)
+    phase = where(_signbit(z.real), 1 - phase, phase)
+    magnitude = where((x == inf) | (y == inf), inf, large * (1 + ratio * ratio).sqrt())
+    return Planes(magnitude, _signed(phase, z.imag))
 
 
 @Primitive

@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 
 from torch_polar import _torch_private as private
+from torch_polar.kernels.devices import widest_float
 from torch_polar.kernels.loader import native
 
 LIBRARY = torch.library.Library("torch_polar", "FRAGMENT")
@@ -55,10 +56,6 @@ def define(
     if fake:
         LIBRARY.impl(name, fake, "Meta")
     return getattr(torch.ops.torch_polar, name).default
-
-
-def widest_float(device: torch.device) -> torch.dtype:
-    return torch.float64 if device.type in ("cpu", "cuda") else torch.float32
 
 
 def same_layout(tensor: Tensor, strides: Sequence[int]) -> bool:

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from torch_polar.kernels.pointwise import wrap
-from torch_polar.kernels.primitive import define, widest_float
+from torch_polar.kernels.primitive import define
+from torch_polar.kernels.devices import widest_float
 
 
 def _twin(
@@ -50,7 +51,8 @@ def _fake(
 def _define(name: str, add_up: Callable[[Tensor, int], Tensor]) -> Any:
     signature = "(Tensor magnitude, Tensor phase, int dim, ScalarType dtype) -> (Tensor, Tensor)"
     twin, fake = functools.partial(_twin, add_up), functools.partial(_fake, name == "cumprod")
-    return define(name, signature, twin, fake)
+    op = define(name, signature, twin, fake)
+    return lambda *arguments: (twin if torch.compiler.is_exporting() else op)(*arguments)
 
 
 prod = _define("prod", functools.partial(torch.sum, keepdim=True))

@@ -124,12 +124,13 @@ class PlanarTensor(Tensor):
             plain = self._plain()
         return Tangent.of(plain) if expected is Tangent else plain if expected is Tensor else None
 
-    def _view_func_unsafe(self, base: Tensor, symbolic: Callable[[int], int], *_: Any) -> Tensor:
+    def _view_func_unsafe(self, base: Tensor, symbolic: Any = None, *_: Any) -> Tensor:
         """How the compiler remakes an input that is a view. By default it replays the view's ops,
         and cannot tie the bounds of a slice to dynamic sizes."""
         with private.no_torch_function():
             sizes, strides, offset = geometry_of(self)
             conj, neg = self.is_conj() != base.is_conj(), self.is_neg() != base.is_neg()
+        symbolic = symbolic or (lambda size: size)
         view = base.as_strided([*map(symbolic, sizes)], [*map(symbolic, strides)], symbolic(offset))
         view = view.conj() if conj else view
         return private.negated_view(view) if neg else view

@@ -7,9 +7,12 @@ from torch import Tensor
 
 from torch_polar import _torch_private as private
 from torch_polar.kernels import Planes, pointwise
+from torch_polar.kernels.devices import has_complex
 from torch_polar.kernels.primitive import alike, same_layout
 from torch_polar.tensors.carving import carve
 from torch_polar.tensors.planar import Geometry, PlanarTensor, geometry_of
+
+_PARTS = pointwise.real, pointwise.imag
 
 
 def span(geometry: Geometry) -> int:
@@ -76,11 +79,13 @@ class RealView(PlanarTensor):
 
     def _plain(self) -> Tensor:
         geometry = geometry_of(self)
-        if _odd_dims(geometry):
+        if _odd_dims(geometry) and not has_complex(self.device):
+            parts = [part(self._stored(), dtype=self.dtype) for part in _PARTS]
+            values = self._view_in_parts(torch.stack(parts, -1).contiguous())
+        elif _odd_dims(geometry):
             values = self._view_in(self._arrange(pointwise.cart(self._stored(), dtype=self.dtype)))
         else:
-            part = pointwise.imag if geometry.offset % 2 else pointwise.real
-            values = part(self._stored(), dtype=self.dtype)
+            values = _PARTS[geometry.offset % 2](self._stored(), dtype=self.dtype)
         return -values if self.is_neg() else values
 
     def _arrange(self, cartesian: Tensor) -> Tensor:
@@ -90,7 +95,10 @@ class RealView(PlanarTensor):
         )
 
     def _view_in(self, cartesian: Tensor) -> Tensor:
-        geometry, parts = geometry_of(self), torch.view_as_real(cartesian)
+        return self._view_in_parts(torch.view_as_real(cartesian))
+
+    def _view_in_parts(self, parts: Tensor) -> Tensor:
+        geometry = geometry_of(self)
         odd_dims = _odd_dims(geometry)
         if not odd_dims:
             return parts.select(-1, geometry.offset % 2)

@@ -1,0 +1,132 @@
+"""An exported module gives eager's values, on inputs other than those it was exported with."""
+
+import io
+
+import numpy as np
+import pytest
+import torch
+from common import assert_close, random_polar
+from torch import view_as_real
+
+import torch_polar as tp
+
+
+def written_through_parts(z, p, r):
+    y = z * p
+    y.real.add_(r)
+    y[0] = z[1]
+    return y.abs(), y.imag
+
+
+# z is polar, p is a polar parameter, r is real.
+PROGRAMS = {
+    "arithmetic": lambda z, p, r: (
+        (z * p / z.conj().roll(1, 0) * 2j).angle(),
+        (z**0.3 * z**2 * z ** (0.5 + 0.25j) * z**r * p**z).abs(),
+        ((z + p).rsqrt() - r).reshape(-1, 2).real,
+        (1 - z / r).imag,
+        view_as_real((-z).sqrt() * tp.cis(r) * tp.to_polar(r) * tp.exp(z)),
+    ),
+    "parts out": lambda z, p, r: (
+        z.real,
+        z.conj().imag,
+        (z * p).T[1:].real,
+        view_as_real(z * p).flatten(1),
+        p.imag,
+    ),
+    "complex out": lambda z, p, r: (z * p, z.conj(), z + 1j, p),
+    "linear": lambda z, p, r: ((z @ z.mH).abs(), (z @ p).real, z.sum(0).angle(), z.mean().imag),
+    "with plain": lambda z, p, r: tp.to_polar(torch.fft.fft(z * p) * z).sqrt().real,
+    "writes": written_through_parts,
+}
+
+
+class Model(torch.nn.Module):
+    def __init__(self, program):
+        super().__init__()
+        self.program = program
+        self.p = torch.nn.Parameter(random_polar(6))
+        self.register_buffer("turn", tp.cis(torch.randn(6)))
+
+    def forward(self, radius, angle, r):
+        results = self.program(tp.polar(radius, angle) * self.turn, self.p, r)
+        return results if isinstance(results, tuple) else (results,)
+
+
+def inputs(rows=4):
+    return torch.rand(rows, 6) + 0.5, 3 * torch.randn(rows, 6), torch.randn(rows, 6)
+
+
+def check(found, expected):
+    for a, b in zip(found, expected, strict=True):
+        assert_close(a, b, rtol=1e-4, atol=1e-4)
+
+
+def export(model, **options):
+    rows = {0: torch.export.Dim.DYNAMIC}
+    return torch.export.export(model.eval(), inputs(), dynamic_shapes=[rows] * 3, **options)
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_export_save_load_and_lower(name):
+    model, file = Model(PROGRAMS[name]), io.BytesIO()
+    torch.export.save(export(model), file)
+    file.seek(0)
+    loaded = torch.export.load(file)
+    lowered = loaded.run_decompositions()
+    assert "torch_polar" not in lowered.graph_module.code
+    values = inputs(rows=7)
+    with torch.no_grad():
+        check(loaded.module()(*values), model(*values))
+        check(lowered.module()(*values), model(*values))
+
+
+def test_strict_export():
+    model, values = Model(PROGRAMS["arithmetic"]), inputs(rows=7)
+    check(export(model, strict=True).run_decompositions().module()(*values), model(*values))
+
+
+def in_onnx_runtime(path, arrays):
+    session = pytest.importorskip("onnxruntime").InferenceSession(path)
+    return session.run(None, {i.name: x for i, x in zip(session.get_inputs(), arrays, strict=True)})
+
+
+def in_openvino(path, arrays):
+    core = pytest.importorskip("openvino").Core()
+    return core.compile_model(path, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})(arrays).to_tuple()
+
+
+def check_onnx(model, example, values, path, **options):
+    pytest.importorskip("onnxscript")
+    onnx = pytest.importorskip("onnx")
+    torch.onnx.export(model.eval(), example, path, dynamo=True, verbose=False, **options)
+    graph = onnx.shape_inference.infer_shapes(onnx.load(path)).graph
+    assert {node.domain for node in graph.node} == {""}
+    types = {v.type.tensor_type.elem_type for v in (*graph.input, *graph.output, *graph.value_info)}
+    types |= {tensor.data_type for tensor in graph.initializer}
+    assert types.isdisjoint((onnx.TensorProto.COMPLEX64, onnx.TensorProto.COMPLEX128))
+    expected = [tp.cart(y).detach().resolve_conj() for y in model(*values)]
+    for run in (in_onnx_runtime, in_openvino):
+        found = run(path, [x.numpy() for x in values])
+        check(
+            [torch.from_numpy(np.array(y)) for y in found],
+            [view_as_real(y) if y.is_complex() else y for y in expected],
+        )
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_onnx(name, tmp_path):
+    shapes = [{0: torch.export.Dim.DYNAMIC}] * 3
+    model, path = Model(PROGRAMS[name]), tmp_path / "model.onnx"
+    check_onnx(model, inputs(), inputs(rows=7), path, dynamic_shapes=shapes)
+
+
+def test_onnx_on_the_axes_and_at_zero(tmp_path):
+    class Roots(torch.nn.Module):
+        def forward(self, radius, angle):
+            z = tp.polar(radius, angle)
+            return z.sqrt(), (-z).sqrt(), z.angle(), (z - 3).sqrt(), tp.to_polar(radius).sqrt()
+
+    radius = torch.tensor([1.0, -1.0, 0.0, 2.0, 2.0, 1e-30, 2.0])
+    angle = torch.tensor([0.0, 0.0, 1.0, torch.pi, -torch.pi, 2.0, 1000.0])
+    check_onnx(Roots(), (torch.rand(7), torch.rand(7)), (radius, angle), tmp_path / "model.onnx")

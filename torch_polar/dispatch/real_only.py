@@ -1,0 +1,161 @@
+"""Rules for devices with no complex dtype, where what would be a plain result is polar too.
+
+Each takes the op first, works on real and imaginary parts, and may return NotImplemented.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from torch_polar import _torch_private as private
+from torch_polar._torch_private import Op
+from torch_polar.dispatch import factories
+from torch_polar.dispatch.fallback import tensors_in
+from torch_polar.dispatch.writes import apply_rule
+from torch_polar.kernels import pointwise
+from torch_polar.kernels.devices import has_complex
+from torch_polar.kernels.primitive import Parts, alike
+from torch_polar.operands import Operand, is_plain_complex, plane_dtype, result_dtype
+from torch_polar.tensors import PolarTensor, RealView
+
+aten = torch.ops.aten
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+RULES: dict[Op, Callable[..., Any]] = {}
+
+
+def _rule(*ops: Op) -> Callable[[_F], _F]:
+    def register(function: _F) -> _F:
+        RULES.update(dict.fromkeys(ops, function))
+        return function
+
+    return register
+
+
+def by_device(usual: Callable[..., Any], op: Op, *args: Any, **kwargs: Any) -> Any:
+    """Runs the op by its rule here if its device needs that, and by `usual` if not."""
+    z = next((t for t in tensors_in(*args) if isinstance(t, PolarTensor)), None)
+    if z is None or has_complex(z.device) or any(map(is_plain_complex, tensors_in(*args))):
+        return usual(op, *args, **kwargs)
+    result = apply_rule(op, functools.partial(RULES[op], op), args, kwargs)
+    return usual(op, *args, **kwargs) if result is NotImplemented else result
+
+
+def _is_polar(x: object) -> bool:
+    return isinstance(x, PolarTensor)
+
+
+def _parts(x: Operand, dtype: torch.dtype | None = None) -> Any:
+    if isinstance(x, PolarTensor):
+        planes, dtype = x._planes(), dtype or x._phase.dtype
+        return Parts(pointwise.real(planes, dtype=dtype), pointwise.imag(planes, dtype=dtype))
+    if isinstance(x, Tensor):
+        return Parts(x.to(dtype), torch.zeros_like(x, dtype=dtype))
+    return x.real, x.imag
+
+
+def _join(real: Tensor, imag: Tensor) -> PolarTensor:
+    working = torch.promote_types(real.dtype, torch.float32)
+    planes = pointwise.to_polar.twin(Parts(real.to(working), imag.to(working)))
+    return PolarTensor._wrap(alike(*(plane.to(real.dtype) for plane in planes)))
+
+
+@_rule(*(getattr(op, name) for op in (aten.add, aten.sub) for name in ("Tensor", "Scalar")))
+def add(op: Op, a: Operand, b: Operand, alpha: complex = 1) -> PolarTensor:
+    dtype = result_dtype(a, b)
+    (ar, ai), (br, bi) = _parts(a, dtype), _parts(b, dtype)
+    alpha = -alpha if private.name_of(op) == "sub" else alpha
+    if alpha.imag:
+        br, bi, alpha = alpha.real * br - alpha.imag * bi, alpha.real * bi + alpha.imag * br, 1
+    return _join(torch.add(ar, br, alpha=alpha.real), torch.add(ai, bi, alpha=alpha.real))
+
+
+@_rule(aten.rsub.Tensor, aten.rsub.Scalar)
+def rsub(op: Op, a: Operand, b: Operand, alpha: complex = 1) -> PolarTensor:
+    return add(aten.sub.Tensor, b, a, alpha)
+
+
+@_rule(
+    aten.sum.default,
+    aten.sum.dim_IntList,
+    aten.mean.default,
+    aten.mean.dim,
+    aten.cumsum.default,
+    aten.trace.default,
+    aten.index_add.default,
+    aten.index_put.default,
+    aten.scatter_add.default,
+    aten.select_backward.default,
+    aten.slice_backward.default,
+    aten.diagonal_backward.default,
+)
+def linear(op: Op, *args: Any, **kwargs: Any) -> PolarTensor:
+    """Ops that are linear, with real coefficients, in all their complex arguments together."""
+    dtype = kwargs.pop("dtype", None)
+    values = [t for t in tensors_in(*args) if t.is_floating_point() or t.is_complex()]
+    if not all(map(_is_polar, values)) or (dtype and not dtype.is_complex):
+        return NotImplemented
+    split = [_parts(x, dtype and plane_dtype(dtype)) if _is_polar(x) else (x, x) for x in args]
+    return _join(*(op(*part, **kwargs) for part in zip(*split, strict=True)))
+
+
+@_rule(aten.mm.default, aten.bmm.default, aten.mv.default, aten.dot.default)
+def bilinear(op: Op, a: Tensor, b: Tensor) -> PolarTensor:
+    if not (_is_polar(a) and _is_polar(b)):
+        return NotImplemented
+    (ar, ai), (br, bi) = _parts(a), _parts(b)
+    return _join(op(ar, br) - op(ai, bi), op(ar, bi) + op(ai, br))
+
+
+@_rule(aten.vdot.default)
+def vdot(op: Op, a: Tensor, b: Tensor) -> PolarTensor:
+    return bilinear(aten.dot.default, aten.conj_physical.default(a), b)
+
+
+@_rule(aten.addmm.default)
+def addmm(op: Op, bias: Tensor, a: Tensor, b: Tensor, **scales: complex) -> PolarTensor:
+    product = NotImplemented if scales else bilinear(aten.mm.default, a, b)
+    return product if product is NotImplemented else add(aten.add.Tensor, product, bias)
+
+
+@_rule(aten.log.default)
+def log(op: Op, z: PolarTensor) -> PolarTensor:
+    return _join(*pointwise.log.twin(z._planes()))
+
+
+@_rule(aten._local_scalar_dense.default)
+def item(op: Op, z: PolarTensor) -> complex:
+    return complex(*map(op, _parts(z)))
+
+
+@_rule(*factories.FACTORIES)
+def factory(op: Op, z: PolarTensor, *args: Any, **kwargs: Any) -> PolarTensor:
+    dtype = kwargs.pop("dtype", None) or z.dtype
+    name = private.name_of(op)
+    if not dtype.is_complex or "rand" in name:
+        return NotImplemented
+    make = functools.partial(factories.factory, op, z, dtype=dtype.to_real(), **kwargs)
+    if "full" in name:
+        return _join(*(make(*args[:-1], part) for part in _parts(args[-1])))
+    return PolarTensor._wrap((make(*args), make(*args).zero_()))
+
+
+_PURE = {
+    aten.add_.Tensor: aten.add.Tensor,
+    aten.sub_.Tensor: aten.sub.Tensor,
+    aten.index_add_.default: aten.index_add.default,
+    aten.scatter_add_.default: aten.scatter_add.default,
+    aten.index_put_.default: aten.index_put.default,
+    aten._index_put_impl_.default: aten.index_put.default,
+}
+
+
+@_rule(*_PURE)
+def in_place(op: Op, z: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    pure = _PURE[op]
+    args = args[:3] if pure is aten.index_put.default else args
+    result = RULES[pure](pure, z, *args, **kwargs) if _is_polar(z) else NotImplemented
+    return result if result is NotImplemented else z.copy_(result)
