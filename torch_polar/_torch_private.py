@@ -16,6 +16,8 @@ from torch.nn.utils import parametrize
 from torch.utils.data._utils import collate
 
 
+
+
 from torch.utils import _python_dispatch
 
 if torch.__version__ < "2.11.0a0":

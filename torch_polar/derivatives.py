@@ -15,6 +15,7 @@ from torch_polar import _torch_private as private
 from torch_polar.functions import cart, to_polar
 from torch_polar.kernels import pointwise
 from torch_polar.kernels.devices import has_complex, widest_float
+from torch_polar.kernels.primitive import define
 from torch_polar.tensors import PolarTensor
 
 
@@ -125,6 +126,30 @@ def _can_divide(z: Tensor, gradient: Tensor) -> bool:
     )
 
 
+def _product_gradient(grad: Tensor, z: Tensor, result: Tensor, dim: int) -> Tensor:
+    gradient = (grad * result.conj()).flip(dim).cumsum(dim).flip(dim) / z.conj()
+    if _can_divide(z, gradient):
+        return gradient
+    z, grad = z.movedim(dim, -1), grad.movedim(dim, -1)
+    return _scanned_gradient(z, F.pad(grad, (z.shape[-1] - grad.shape[-1], 0))).movedim(-1, dim)
+
+
+def _product_gradient_of_planes(grad: Tensor, *arguments: Any) -> Tensor:
+    z, result = PolarTensor._wrap(arguments[:2]), PolarTensor._wrap(arguments[2:4])
+    with private.lazy_bits_enabled():
+        return _product_gradient(grad, z, result, arguments[4]).contiguous()
+
+
+# A graph cannot look at values, and would always take the slow way, unrolled.
+_traced_product_gradient = define(
+    "product_gradient",
+    "(Tensor grad, Tensor magnitude, Tensor phase, Tensor result_magnitude, Tensor result_phase, "
+    "int dim) -> Tensor",
+    _product_gradient_of_planes,
+    lambda grad, magnitude, *others: grad.new_empty(magnitude.shape),
+)
+
+
 class Product(Function):
     """prod with keepdim, or cumprod, of a tensor that is neither empty nor 0-d."""
 
@@ -137,12 +162,8 @@ class Product(Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
-        (z, result), dim = ctx.saved_tensors, ctx.dim
+        z, result = ctx.saved_tensors
         grad = cart(grad).to(torch.promote_types(grad.dtype, torch.complex64))
-        gradient = (grad * result.conj()).flip(dim).cumsum(dim).flip(dim) / z.conj()
-        if not _can_divide(z, gradient):
-            z, grad = z.movedim(dim, -1), grad.movedim(dim, -1)
-            gradient = _scanned_gradient(z, F.pad(grad, (z.shape[-1] - grad.shape[-1], 0))).movedim(
-                -1, dim
-            )
-        return gradient, None, None
+        if type(z._phase) is Tensor:
+            return _product_gradient(grad, z, result, ctx.dim), None, None
+        return _traced_product_gradient(grad, *z._planes(), *result._planes(), ctx.dim), None, None

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from torch_polar.kernels import Planes, pointwise
+from torch_polar.kernels.primitive import host_scalar
 from torch_polar.tensors import PolarTensor
 
 Operand = Tensor | complex
@@ -54,8 +55,7 @@ def as_tensor(x: Operand) -> Tensor:
             if x.dtype in _KERNELS_READ
             else x.to(torch.int64 if x.dtype.itemsize < 8 else torch.float64)
         )
-    dtype = torch.complex128 if isinstance(x, complex) else torch.float64
-    return torch.scalar_tensor(x, dtype=dtype, device="cpu")
+    return host_scalar(x)
 
 
 def split_number(number: complex) -> tuple[float, float]:

@@ -9,11 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torch_polar import _torch_private as private
+from torch_polar.derivatives import Angle, Product, ViewAsReal
 from torch_polar.dispatch.fallback import map_tensors, read, tensors_in
 from torch_polar.dispatch.staging import updated
-
-
-from torch_polar.derivatives import Angle, Product, ViewAsReal
+from torch_polar.exporting import record_constant
 from torch_polar.functions import cart, to_polar
 from torch_polar.kernels import shortcut
 from torch_polar.kernels.devices import has_complex
@@ -205,6 +204,8 @@ def _torch_function(
     if torch.compiler.is_dynamo_compiling():  # The next stage of the compiler comes here again.
         with private.no_torch_function():
             return function(*args, **(kwargs or {}))
+    if torch.compiler.is_exporting() and private.is_recording_calls() and not _is_write(function):
+        args = map_tensors(record_constant, args)
     if not kwargs:
         kwargs = {}
         if function in SHORTCUTS and (result := SHORTCUTS[function](*args)) is not NotImplemented:

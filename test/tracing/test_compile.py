@@ -27,6 +27,8 @@ def written_through_parts(z, w, x, r):
     y.real.add_(r)
     view_as_real(y)[0].mul_(2)
     y.imag[:, 1] = 0.5
+    y.conj().add_(x)
+    y.conj().imag.sub_(r)
     return y
 
 
@@ -143,10 +145,12 @@ def test_views_as_inputs(name, dynamic):
 def test_writes_to_inputs(name):
     z = random_polar(5, 6)
     x = tp.cart(z)
-    torch.compile(lambda v: v[1:].mul_(3).add_(1), fullgraph=True, backend="aot_eager")(
-        VIEWS[name](z)
-    )
-    VIEWS[name](x)[1:].mul_(3).add_(1)
+
+    def write(v):
+        v[2:].mul_(3 - 1j if v.is_complex() else 3).add_(1 + 2j if v.is_complex() else 1)
+
+    torch.compile(write, fullgraph=True, backend="aot_eager")(VIEWS[name](z))
+    write(VIEWS[name](x))
     assert_close(z, x)
 
 

@@ -47,9 +47,10 @@ class Model(torch.nn.Module):
         self.program = program
         self.p = torch.nn.Parameter(random_polar(6))
         self.register_buffer("turn", tp.cis(torch.randn(6)))
+        self.constant = random_polar(6).conj()
 
     def forward(self, radius, angle, r):
-        results = self.program(tp.polar(radius, angle) * self.turn, self.p, r)
+        results = self.program(tp.polar(radius, angle) * self.turn / self.constant, self.p, r)
         return results if isinstance(results, tuple) else (results,)
 
 
@@ -82,8 +83,20 @@ def test_export_save_load_and_lower(name):
 
 
 def test_strict_export():
-    model, values = Model(PROGRAMS["arithmetic"]), inputs(rows=7)
+    model, values = Model(PROGRAMS["parts out"]), inputs(rows=7)
+    model.constant = 2  # Dynamo would make an input of a polar one.
     check(export(model, strict=True).run_decompositions().module()(*values), model(*values))
+
+
+def test_a_polar_input_exports_but_is_not_lowered():
+    class Square(torch.nn.Module):
+        def forward(self, z):
+            return (z * z).abs()
+
+    z, program = random_polar(3), torch.export.export(Square(), (random_polar(3),))
+    assert_close(program.module()(z), z.abs() ** 2)
+    with pytest.raises(Exception):  # noqa: B017 (torch's, and of no set type)
+        program.run_decompositions()
 
 
 def in_onnx_runtime(path, arrays):
@@ -125,7 +138,8 @@ def test_onnx_on_the_axes_and_at_zero(tmp_path):
     class Roots(torch.nn.Module):
         def forward(self, radius, angle):
             z = tp.polar(radius, angle)
-            return z.sqrt(), (-z).sqrt(), z.angle(), (z - 3).sqrt(), tp.to_polar(radius).sqrt()
+            on_the_cut = -z, z * z.conj() - 9, tp.to_polar(radius)
+            return z.angle(), z.sqrt(), *(w.sqrt() for w in on_the_cut)
 
     radius = torch.tensor([1.0, -1.0, 0.0, 2.0, 2.0, 1e-30, 2.0])
     angle = torch.tensor([0.0, 0.0, 1.0, torch.pi, -torch.pi, 2.0, 1000.0])

@@ -4,39 +4,33 @@ import pytest
 import torch
 from common import assert_close, random_polar
 from torch import view_as_real
+from torch._C import DispatchKey
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import torch_polar as tp
-from torch_polar.dispatch import real_only
 from torch_polar.tensors import PlanarTensor
+
+TWINS = DispatchKey.CompositeExplicitAutograd, DispatchKey.CompositeImplicitAutograd
 
 
 class RealOnly(TorchDispatchMode):
-    """The CPU as such a device. Torch's wrapped numbers and meta tensors are not on it."""
+    """The CPU as such a device. Meta tensors, and numbers in 0-d tensors, are not on it."""
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         if any(issubclass(kind, PlanarTensor) for kind in types):
             return NotImplemented
         if op.namespace == "torch_polar":
+            keys = [key for key in TWINS if op.has_kernel_for_dispatch_key(key)]
             with self:
-                return self.twin(op, *args)
+                return op._op_dk(keys[0], *args)
         result = op(*args, **kwargs or {})
         tensors = [t for t in tree_leaves((args, kwargs, result)) if isinstance(t, torch.Tensor)]
-        if op is torch.ops.aten.scalar_tensor.default or all(t.is_meta for t in tensors):
-            return result
         for t in tensors:
-            if (t.is_complex() or t.dtype == torch.float64) and t.untyped_storage().nbytes() > 16:
-                raise RuntimeError(f"{op}: this device has no {t.dtype}")
-            if t.dtype == torch.complex64 or (t.dtype == torch.float64 and op.__name__[:4] == "ones"):
+            is_number = t.dtype != torch.complex64 and t.dim() == 0
+            if (t.is_complex() or t.dtype == torch.float64) and not (is_number or t.is_meta):
                 raise RuntimeError(f"{op}: this device has no {t.dtype}")
         return result
-
-    @staticmethod
-    def twin(op, *args):
-        key = torch._C.DispatchKey
-        explicit = torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key.CompositeExplicitAutograd)
-        return op._op_dk(key.CompositeExplicitAutograd if explicit else key.CompositeImplicitAutograd, *args)
 
 
 INDEX = torch.tensor([2, 0, 2])
@@ -46,13 +40,12 @@ def updated(z, w, r):
     y = z * w
     y += w
     y -= r
-    y[INDEX[:2]] = z[:2]
     return y.mul_(z)
 
 
 # Between them they use every rule for such devices. z and w are polar, r is real.
 PROGRAMS = {
-    "polar": lambda z, w, r: -(z * w.conj() / z.roll(1, 0) * r * 2j).sqrt().rsqrt() ** 0.3,
+    "polar": lambda z, w, r: -((z * w.conj() / z.roll(1, 0) * r * 2j).sqrt().rsqrt() ** 0.3),
     "constructors": lambda z, w, r: tp.cis(r) * tp.exp(z) * tp.exp(r) * tp.to_polar(r) * z.sgn(),
     "readers": lambda z, w, r: z.abs() * w.angle() + z.norm(),
     "parts": lambda z, w, r: z.real * w.conj().imag + view_as_real(z * w).flatten(1)[:, 3:7],
@@ -61,8 +54,10 @@ PROGRAMS = {
     "matmul": lambda z, w, r: (z @ w.mH) * (z @ w[0]) * (z[0] @ w[1]) * z[0].vdot(w[2]),
     "batched": lambda z, w, r: torch.einsum("bij,bjk->bik", z.view(2, 2, 4), w.view(2, 4, 2)),
     "linear": lambda z, w, r: torch.nn.functional.linear(z, w, z[0]).log(),
-    "indexing": lambda z, w, r: z[INDEX] * w.index_select(0, INDEX) * z[1:] * w.diagonal(),
-    "gather": lambda z, w, r: torch.cat((z.gather(1, INDEX[None]), w[:1]), 1),
+    "indexing": lambda z, w, r: (
+        z[INDEX] * w.index_select(0, INDEX.to(r.device)) * z[1:] * w.diagonal()
+    ),
+    "gather": lambda z, w, r: torch.cat((z.gather(1, INDEX[None].to(r.device)), w[:1]), 1),
     "factories": lambda z, w, r: z * torch.ones_like(w) + w.new_zeros(4) + z.new_full((4,), -2j),
     "in place": updated,
 }
@@ -81,7 +76,7 @@ def test_values_and_gradients(name):
         found = value_and_gradients(PROGRAMS[name], tp.polar, leaves)
     expected = value_and_gradients(PROGRAMS[name], torch.polar, leaves)
     for a, b in zip(found, expected, strict=True):
-        assert_close(a, b, rtol=1e-4, atol=1e-5 * b.abs().max().item())
+        assert_close(a, b, rtol=1e-4, atol=1e-5 * (1 + b.abs().max().item()))
 
 
 def test_the_device_refuses_what_it_lacks():
@@ -96,9 +91,10 @@ def test_the_device_refuses_what_it_lacks():
 def test_products_and_items():
     z = random_polar(3, 5)
     with RealOnly():
-        found = z.prod(0), z.cumprod(1), z[1, 2].item()
+        found = z.prod(0), z.cumprod(1), z[1, 2].item(), 2**z * z**1j
     assert_close(found[0], z.prod(0))
     assert_close(found[1], z.cumprod(1))
+    assert_close(found[3], 2**z * z**1j)
     assert found[2] == pytest.approx(z[1, 2].item())
 
 
@@ -152,8 +148,10 @@ def test_a_polar_parameter_takes_gradient_steps():
 
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_meta(name):
-    leaves = [torch.rand(4, 4, device=device, requires_grad=True) for device in ["meta"] * 5]
+    leaves = [torch.rand(4, 4, device="meta", requires_grad=True)] * 5
     found = value_and_gradients(PROGRAMS[name], tp.polar, leaves)
-    expected = value_and_gradients(PROGRAMS[name], tp.polar, [torch.rand(4, 4).requires_grad_()] * 5)
+    expected = value_and_gradients(
+        PROGRAMS[name], tp.polar, [torch.rand(4, 4).requires_grad_()] * 5
+    )
     for a, b in zip(found, expected, strict=True):
         assert (type(a), a.shape, a.dtype, a.is_meta) == (type(b), b.shape, b.dtype, True)

@@ -12,14 +12,14 @@ from torch import Tensor
 
 from torch_polar import _torch_private as private
 from torch_polar._torch_private import Op
-from torch_polar.dispatch import factories
+from torch_polar.dispatch import arithmetic, factories, registry
 from torch_polar.dispatch.fallback import tensors_in
 from torch_polar.dispatch.writes import apply_rule
 from torch_polar.kernels import pointwise
 from torch_polar.kernels.devices import has_complex
-from torch_polar.kernels.primitive import Parts, alike
-from torch_polar.operands import Operand, is_plain_complex, plane_dtype, result_dtype
-from torch_polar.tensors import PolarTensor, RealView
+from torch_polar.kernels.primitive import Parts, alike, is_scalar
+from torch_polar.operands import Operand, as_planes, is_plain_complex, plane_dtype, result_dtype
+from torch_polar.tensors import PolarTensor
 
 aten = torch.ops.aten
 _F = TypeVar("_F", bound=Callable[..., Any])
@@ -38,10 +38,22 @@ def _rule(*ops: Op) -> Callable[[_F], _F]:
 def by_device(usual: Callable[..., Any], op: Op, *args: Any, **kwargs: Any) -> Any:
     """Runs the op by its rule here if its device needs that, and by `usual` if not."""
     z = next((t for t in tensors_in(*args) if isinstance(t, PolarTensor)), None)
-    if z is None or has_complex(z.device) or any(map(is_plain_complex, tensors_in(*args))):
+    if z is None or has_complex(z.device):
         return usual(op, *args, **kwargs)
-    result = apply_rule(op, functools.partial(RULES[op], op), args, kwargs)
-    return usual(op, *args, **kwargs) if result is NotImplemented else result
+    # Torch's derivatives hold a complex number in a 0-d tensor on the host.
+    ours = [_as_polar(x, z) if is_plain_complex(x) and is_scalar(x) else x for x in args]
+    if not any(map(is_plain_complex, tensors_in(*ours))):
+        result = apply_rule(op, functools.partial(RULES[op], op), ours, kwargs)
+        if result is not NotImplemented:
+            return result
+    return usual(op, *args, **kwargs)
+
+
+def _as_polar(number: Operand, like: PolarTensor) -> PolarTensor:
+    dtype = like._phase.dtype
+    if type(number) is Tensor and is_scalar(number):
+        number = number.item()
+    return PolarTensor._wrap([plane.to(dtype) for plane in as_planes(number, dtype)])
 
 
 def _is_polar(x: object) -> bool:
@@ -71,6 +83,20 @@ def add(op: Op, a: Operand, b: Operand, alpha: complex = 1) -> PolarTensor:
     if alpha.imag:
         br, bi, alpha = alpha.real * br - alpha.imag * bi, alpha.real * bi + alpha.imag * br, 1
     return _join(torch.add(ar, br, alpha=alpha.real), torch.add(ai, bi, alpha=alpha.real))
+
+
+@_rule(aten.mul.Tensor, aten.div.Tensor)
+def product(op: Op, a: Operand, b: Operand) -> PolarTensor:
+    return registry.RULES[op](a, b)
+
+
+@_rule(aten.pow.Tensor_Tensor, aten.pow.Tensor_Scalar, aten.pow.Scalar)
+def pow(op: Op, base: Operand, exponent: Operand) -> Tensor:
+    if not isinstance(base, PolarTensor):
+        base = _as_polar(base, exponent)  # type: ignore[arg-type]
+    elif isinstance(exponent, complex):
+        exponent = _as_polar(exponent, base)
+    return arithmetic.pow(base, exponent)
 
 
 @_rule(aten.rsub.Tensor, aten.rsub.Scalar)

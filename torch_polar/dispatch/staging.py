@@ -91,9 +91,8 @@ class Staging:
 
     def _add(self, write: _Write, stand_in: Tensor) -> None:
         tensor = write.target
-        private.set_conj(stand_in, tensor.is_conj())
-        private.set_neg(stand_in, tensor.is_neg())
-        self.stand_ins[id(tensor)] = stand_in
+        stand_in = stand_in.conj() if tensor.is_conj() else stand_in
+        self.stand_ins[id(tensor)] = private.negated_view(stand_in) if tensor.is_neg() else stand_in
         if id(tensor) in self._written:
             self._writes.append((write, geometry_of(stand_in)))
 

@@ -103,6 +103,12 @@ def _plain_to_store(z: PolarTensor, values: Tensor) -> Tensor:
 
 @handler(aten.copy_.default)
 def copy_(op: Op, z: Tensor, source: Operand, non_blocking: bool = False) -> Tensor:
+    if isinstance(z, RealView) and isinstance(source, RealView) and type(z._phase) is not Tensor:
+        # This is how a compiled graph ends that writes to an input. It may hold no other write.
+        values = read("copy_", source).to(z.dtype).expand(z.shape)
+        after = z._cartesian_with(-values if z.is_neg() else values)
+        overwrite(z._stored(), updated(z._stored(), after))
+        return z
     if (
         not isinstance(z, PolarTensor)
         or has_repeats(z)

@@ -28,13 +28,14 @@ def _modes_accept(device: torch.device, dtype: torch.dtype, modes: tuple[type, .
 
 
 def _has(device: torch.device, dtype: torch.dtype) -> bool:
+    if torch.compiler.is_exporting():  # The graph may be bound for any device.
+        return False
     modes = private.user_dispatch_modes()
     return _device_accepts(device, dtype) and (not modes or _modes_accept(device, dtype, modes))
 
 
 def has_complex(device: torch.device) -> bool:
-    """An exported graph may be bound for any device, so it does without."""
-    return not torch.compiler.is_exporting() and _has(device, torch.complex64)
+    return _has(device, torch.complex64)
 
 
 def widest_float(device: torch.device) -> torch.dtype:

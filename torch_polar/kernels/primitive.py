@@ -77,13 +77,23 @@ def alike(magnitude: Tensor, phase: Tensor) -> Planes:
     return Planes(magnitude, phase)
 
 
-def _is_scalar(tensor: Tensor) -> bool:
+def is_scalar(tensor: Tensor) -> bool:
     """Only these may join tensors on another device."""
     return tensor.is_cpu and tensor.dim() == 0
 
 
+def host_scalar(number: complex) -> Tensor:
+    dtype = torch.complex128 if isinstance(number, complex) else torch.float64
+    return torch.scalar_tensor(number, dtype=dtype, device="cpu")
+
+
 def _device_of(tensors: Sequence[Tensor]) -> torch.device:
-    return next((t for t in tensors if not _is_scalar(t)), tensors[0]).device
+    return next((t for t in tensors if not is_scalar(t)), tensors[0]).device
+
+
+def _unpack(arguments: Sequence[Any]) -> tuple[Sequence[Tensor], torch.dtype]:
+    """A 0-d tensor in which torch has wrapped a number reaches Python as that number."""
+    return [x if isinstance(x, Tensor) else host_scalar(x) for x in arguments[:-1]], arguments[-1]
 
 
 class Primitive:
@@ -96,6 +106,7 @@ class Primitive:
     def __init__(self, twin: Callable[..., Any], wide: bool = False, fusible: bool = False) -> None:
         self.twin = twin
         self.wide = wide
+        self.fusible = fusible
         self.name = twin.__name__
         self.operands = dict(twin.__annotations__)
         self.result = self.operands.pop("return")
@@ -120,7 +131,7 @@ class Primitive:
         return Planes(*result) if self.result is Planes else result
 
     def _fake(self, *arguments: Any) -> Any:
-        *tensors, dtype = arguments
+        tensors, dtype = _unpack(arguments)
         dtype, device = dtype.to_complex() if self.result is Parts else dtype, _device_of(tensors)
         tensors = torch.broadcast_tensors(*tensors)
         layout = tensors[0].shape, private.elementwise_strides(*tensors)
@@ -129,7 +140,7 @@ class Primitive:
 
     def portable(self, *arguments: Any) -> Any:
         """The op in terms of its twin: differentiable, and for any device."""
-        *tensors, dtype = arguments
+        tensors, dtype = _unpack(arguments)
         device = _device_of(tensors)
         working = torch.promote_types(dtype, widest_float(device) if self.wide else torch.float32)
 
@@ -141,8 +152,7 @@ class Primitive:
                     else [tensor]
                 )
                 yield from (
-                    part.to(device if _is_scalar(tensor) else part.device, working)
-                    for part in parts
+                    part.to(device if is_scalar(tensor) else part.device, working) for part in parts
                 )
 
         real = reals()

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_polar.kernels.devices import widest_float
 from torch_polar.kernels.pointwise import wrap
 from torch_polar.kernels.primitive import define
-from torch_polar.kernels.devices import widest_float
 
 
 def _twin(

@@ -169,7 +169,7 @@ class PlanarTensor(Tensor):
         return np.array(self.numpy(), dtype=dtype, copy=copy)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
-        with private.no_torch_function():
+        with private.no_torch_function(), private.no_dispatch_modes():
             if type(self._phase) is Tensor and not self.is_meta:
                 return self._describe()
             facts = f"size={tuple(self.shape)}, dtype={self.dtype}, device='{self.device}'"

@@ -106,8 +106,9 @@ class RealView(PlanarTensor):
             return parts.view(*parts.shape[:-2], -1).movedim(-1, odd_dims[0])
         return parts.as_strided(geometry.sizes, geometry.strides, geometry.offset % 2)
 
-    def _replaced_in(self, cartesian: Tensor, values: Tensor) -> Tensor:
+    def _cartesian_with(self, values: Tensor) -> Tensor:
         """The cartesian values of the stored planes, with `values` where this tensor lies."""
+        cartesian = pointwise.cart(self._stored(), dtype=self.dtype)
         geometry, parts = geometry_of(self), torch.view_as_real(cartesian)
         odd_dims, part = _odd_dims(geometry), geometry.offset % 2
         if not odd_dims:
