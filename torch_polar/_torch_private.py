@@ -13,12 +13,8 @@ from torch._C import DispatchKey, DispatchKeySet
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.nn.utils import parametrize
-from torch.utils.data._utils import collate
-
-
-
-
 from torch.utils import _python_dispatch
+from torch.utils.data._utils import collate
 
 if torch.__version__ < "2.11.0a0":
     raise ImportError(f"torch_polar needs torch 2.11 or newer, but this is {torch.__version__}")

@@ -99,6 +99,13 @@ def test_a_polar_input_exports_but_is_not_lowered():
         program.run_decompositions()
 
 
+@pytest.fixture(autouse=True)
+def no_usage_reports(monkeypatch):
+    """Both runtimes report to their makers unless they are told not to."""
+    monkeypatch.setenv("CI", "true")
+    monkeypatch.setenv("ORT_DISABLE_TELEMETRY", "1")
+
+
 def in_onnx_runtime(path, arrays):
     session = pytest.importorskip("onnxruntime").InferenceSession(path)
     return session.run(None, {i.name: x for i, x in zip(session.get_inputs(), arrays, strict=True)})
