@@ -3,10 +3,11 @@
 In each expression a, b and u are polar (u on the unit circle), x and g plain complex, r and t real.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
-from harness import Case, expression, main, polar_and_plain, same
+from harness import Call, Case, expression, main, polar_and_plain, same
 
 import torch_polar as tp
 
@@ -56,12 +57,12 @@ def _values(requires_grad: bool) -> dict[str, tuple[object, object]]:
 
 
 def _with_backward(case: Case) -> Case:
-    def trained(forward: object) -> object:
-        result = forward()  # type: ignore[operator]
+    def trained(forward: Callable[[], Any]) -> Call:
+        result = forward()
         gradient = torch.randn(result.shape, dtype=result.dtype)
-        return lambda: forward().backward(gradient)  # type: ignore[operator]
+        return lambda: forward().backward(gradient)
 
-    return Case(case.name, case.target, trained(case.ours), [trained(case.peers[0])])  # type: ignore[arg-type, list-item]
+    return case._replace(ours=trained(case.ours), peers=list(map(trained, case.peers)))
 
 
 def cases() -> Iterator[Case]:

@@ -1,6 +1,5 @@
 """Timing, for `python -m torch_polar` and the benchmarks."""
 
-import statistics
 import timeit
 from collections.abc import Callable, Sequence
 
@@ -8,16 +7,14 @@ from collections.abc import Callable, Sequence
 def seconds_per_call(
     calls: Sequence[Callable[[], object]], rounds: int = 9, batch: float = 0.01
 ) -> list[float]:
-    """The median over `rounds` batches, each about `batch` seconds long.
+    """The best of `rounds` batches, each about `batch` seconds long.
 
     The calls take turns, so that a busy spell on the machine slows them all alike.
     """
     timers = [timeit.Timer(call) for call in calls]
-    for timer in timers:
-        timer.timeit(1)
     counts = [max(1, int(batch / min(timer.repeat(2, 1)))) for timer in timers]
     samples = [
         [timer.timeit(count) / count for timer, count in zip(timers, counts, strict=True)]
         for _ in range(rounds)
     ]
-    return [statistics.median(column) for column in zip(*samples, strict=True)]
+    return [min(column) for column in zip(*samples, strict=True)]

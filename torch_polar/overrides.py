@@ -16,7 +16,7 @@ from torch_polar.exporting import record_constant
 from torch_polar.functions import cart, to_polar
 from torch_polar.kernels import shortcut
 from torch_polar.kernels.devices import has_complex
-from torch_polar.short_path import SHORTCUTS, VIEWS
+from torch_polar.short_path import FAMILY_OF, SHORTCUTS
 from torch_polar.tensors import PlanarTensor, PolarTensor, RealView
 from torch_polar.tensors.no_memory import refuse
 
@@ -216,8 +216,8 @@ def _torch_function(
     ):
         return result
     if (
-        function in VIEWS
-        and (result := shortcut("any_view", function, args, kwargs)) is not NotImplemented
+        function in FAMILY_OF
+        and (result := shortcut(FAMILY_OF[function], function, args, kwargs)) is not NotImplemented
     ):
         return result
     if function in _BACKWARD_PASSES:

@@ -28,13 +28,20 @@ SHORTCUTS: dict[Callable[..., Any], Callable[..., Any]] = {
     if callable(function := getattr(namespace, name, None)) and function is not torch.polar
 }
 
-# Views that have no function of their own, or whose arguments were not plain integers.
-_VIEWS = """
-    view_as expand expand_as broadcast_to permute transpose swapaxes swapdims movedim moveaxis
-    squeeze unsqueeze unflatten select narrow diagonal unfold
-"""
-VIEWS = {getattr(space, name, None) for name in _VIEWS.split() for space in (torch, Tensor)} - {
-    None
+# Shortcuts that call torch's own function on the planes, and so take any of its arguments.
+_FAMILIES = {
+    "any_view": """
+        view_as expand expand_as broadcast_to permute transpose swapaxes swapdims movedim moveaxis
+        squeeze unsqueeze unflatten select narrow diagonal unfold
+    """,
+    "move_planes": "clone cat concat stack flip roll repeat",
+}
+FAMILY_OF = {
+    getattr(namespace, name): family
+    for family, names in _FAMILIES.items()
+    for name in names.split()
+    for namespace in (torch, Tensor)
+    if hasattr(namespace, name)
 }
 
 if kernels.native:

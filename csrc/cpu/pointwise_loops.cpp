@@ -9,39 +9,57 @@ namespace {
 
 using math::flipsign;
 
-// `count` is at least kLanes<T>.
-// An input is read at `index & mask`: with a mask of 0, one vector stands for a whole array.
+// Rows of numbers in each tensor.
 template <class T>
-using DenseLoop = void (*)(T* const* data, const T* signs, const int64_t* masks, int64_t count);
+struct Rows {
+  char* data[kMaxTensors];
+  int64_t pitches[kMaxTensors];  // From one row to the next, in bytes.
+  Form forms[kMaxTensors];
+  // An input is read at `index & mask`: with a mask of 0, one vector stands for a whole row.
+  int64_t masks[kMaxTensors];
+  T signs[kMaxTensors];
+  bool overwrites_input;
+};
 
-// The arrays of one call, read and written as the numbers that formulas take.
-template <class T, bool kInOrder>
+// `length` is at least kLanes<T>, and a multiple of it if the op overwrites an input.
+template <class T>
+using DenseLoop = void (*)(const Rows<T>& rows, int64_t length, int64_t height);
+
+// One row of each tensor, read and written as the numbers that formulas take.
+template <class T, bool kInOrder, bool kAnyForm>
 struct Arrays {
   using V = Lanes<T>;
-  T* data[kMaxTensors];
+  char* data[kMaxTensors];
+  Form forms[kMaxTensors];
   V signs[kMaxTensors];
   int64_t masks[kMaxTensors];
 
+  POLAR_INLINE T* dense(int k) const { return reinterpret_cast<T*>(data[k]); }
+
   POLAR_INLINE V read(V*, int k, int64_t i) const {
-    return flipsign(load(data[k] + (i & masks[k])), signs[k]);
+    if constexpr (kAnyForm) return flipsign(load_as<T>(forms[k], data[k], i & masks[k]), signs[k]);
+    return flipsign(load(dense(k) + (i & masks[k])), signs[k]);
   }
   POLAR_INLINE math::Polar<V> read(math::Polar<V>*, int k, int64_t i) const {
     return {read(static_cast<V*>(nullptr), k, i), read(static_cast<V*>(nullptr), k + 1, i)};
   }
   POLAR_INLINE math::Cart<V> read(math::Cart<V>*, int k, int64_t i) const {
-    const math::Cart<V> z = load_complex<T, kInOrder>(data[k] + 2 * (i & masks[k]));
+    const math::Cart<V> z = load_complex<T, kInOrder>(dense(k) + 2 * (i & masks[k]));
     return {z.real, flipsign(z.imag, signs[k])};
   }
 
-  POLAR_INLINE void write(V x, int64_t i) const { store<T>(data[0] + i, x); }
+  POLAR_INLINE void write(V x, int64_t i, int k = 0) const {
+    if constexpr (kAnyForm) return store_as<T>(forms[k], data[k], i, x);
+    store<T>(dense(k) + i, x);
+  }
   POLAR_INLINE void write(math::Cart<V> z, int64_t i) const {
-    store_complex<T, kInOrder>(data[0] + 2 * i, z);
+    store_complex<T, kInOrder>(dense(0) + 2 * i, z);
   }
   template <class Two>
   POLAR_INLINE void write(Two two, int64_t i) const {
     const auto [first, second] = two;
-    store<T>(data[0] + i, first);
-    store<T>(data[1] + i, second);
+    write(first, i, 0);
+    write(second, i, 1);
   }
 };
 
@@ -52,60 +70,70 @@ POLAR_INLINE Result compute(const Source& arrays, int64_t i, Result (*)(Operands
       arrays.read(static_cast<Operands*>(nullptr), signature_of(op).starts[kIndex], i)...);
 }
 
-// The hardware prefetches for loads much better than for stores. Asking for the lines of the result
-// ahead of time makes a loop that runs out of the L2 cache up to 1.7 times as fast.
-template <Op op, class T, bool kInOrder>
-POLAR_INLINE void prefetch_outputs(const Arrays<T, kInOrder>& arrays, int64_t i) {
-  if constexpr (kLanes<T> > 1) {
-    constexpr uintptr_t kAhead = 1024, kLine = 64, kWidth = signature_of(op).is_complex[0] ? 2 : 1;
-    for (int k = 0; k < signature_of(op).outputs; ++k) {
-      const uintptr_t ahead = reinterpret_cast<uintptr_t>(arrays.data[k] + kWidth * i) + kAhead;
-      for (uintptr_t byte = 0; byte < kWidth * sizeof(Lanes<T>); byte += kLine) {
-        __builtin_prefetch(reinterpret_cast<const void*>(ahead + byte), /*for writing*/ 1);
-      }
+// Intel's processors prefetch for loads much better than for stores: asking for the lines of the
+// result ahead of time makes a loop that runs out of the L2 cache up to 1.7 times as fast. On AMD's
+// it costs up to a quarter.
+template <Op op, class Row>
+POLAR_INLINE void prefetch_outputs(const Row& arrays, int64_t i) {
+  constexpr uintptr_t kAhead = 1024, kLine = 64, kWidth = signature_of(op).is_complex[0] ? 2 : 1;
+  for (int k = 0; k < signature_of(op).outputs; ++k) {
+    const uintptr_t ahead = reinterpret_cast<uintptr_t>(arrays.dense(k) + kWidth * i) + kAhead;
+    for (uintptr_t byte = 0; byte < kWidth * sizeof(typename Row::V); byte += kLine) {
+      __builtin_prefetch(reinterpret_cast<const void*>(ahead + byte), /*for writing*/ 1);
     }
   }
 }
 
-template <Op op, class T>
-void dense_loop(T* const* data, const T* signs, const int64_t* masks, int64_t count) {
+template <Op op, class T, bool kAnyForm = false>
+void dense_loop(const Rows<T>& rows, int64_t length, int64_t height) {
   constexpr typename Formula<op>::template Function<Lanes<T>>* kType = nullptr;
   constexpr std::make_index_sequence<signature_of(op).operands> kOperands;
   constexpr auto& kIsComplex = signature_of(op).is_complex;
-  Arrays<T, std::count(kIsComplex.begin(), kIsComplex.end(), true) < signature_of(op).tensors>
-      arrays;
-  for (int k = 0; k < signature_of(op).tensors; ++k) {
-    arrays.data[k] = data[k];
-    arrays.signs[k] = Lanes<T>(signs[k]);
-    arrays.masks[k] = masks[k];
+  constexpr int kCount = signature_of(op).tensors;
+  Arrays<T, std::count(kIsComplex.begin(), kIsComplex.end(), true) < kCount, kAnyForm> arrays;
+  for (int k = 0; k < kCount; ++k) {
+    arrays.signs[k] = Lanes<T>(rows.signs[k]);
+    arrays.masks[k] = rows.masks[k];
+    arrays.forms[k] = rows.forms[k];
   }
-  if constexpr (kLanes<T> == 1) {
-    for (int64_t i = 0; i < count; ++i) arrays.write(compute<op>(arrays, i, kType, kOperands), i);
-  } else {
-    // The last vector may overlap the one before. It is read first, in case the op is in place.
-    const int64_t end = count - kLanes<T>;
-    const auto last = compute<op>(arrays, end, kType, kOperands);
-    for (int64_t i = 0; i < end; i += kLanes<T>) {
-      prefetch_outputs<op>(arrays, i);
+  const bool prefetches = kLanes<T> > 1 && is_intel && rows.forms[0] == Form::kDense;
+  const int64_t last = length - kLanes<T>;
+  for (int64_t row = 0; row < height; ++row) {
+    for (int k = 0; k < kCount; ++k) arrays.data[k] = rows.data[k] + row * rows.pitches[k];
+    // The first and last vectors overlap their neighbours, so that all between are aligned.
+    const uintptr_t lane =
+        reinterpret_cast<uintptr_t>(arrays.data[0]) / (sizeof(T) << kIsComplex[0]);
+    int64_t next = kLanes<T> - (rows.overwrites_input ? 0 : lane % kLanes<T>);
+    for (int64_t i = 0;; i = std::min(next, last), next += kLanes<T>) {
+      if (prefetches) prefetch_outputs<op>(arrays, i);
       arrays.write(compute<op>(arrays, i, kType, kOperands), i);
+      if (i == last) break;
     }
-    arrays.write(last, end);
   }
 }
 
-// For fewer numbers than fill a vector.
+// Takes rows of any length: what the dense loop cannot take is padded to a vector.
 template <class T>
-void padded_loop(const Signature& signature, DenseLoop<T> loop, T* const* data, const T* signs,
-                 const int64_t* masks, int64_t count) {
-  T padded[kMaxTensors][2 * kLanes<T>], *arrays[kMaxTensors];
-  const auto size = [&](int k) { return signature.is_complex[k] ? 2 * count : count; };
-  for (int k = 0; k < signature.tensors; ++k) {
-    arrays[k] = padded[k];
-    std::fill_n(padded[k], 2 * kLanes<T>, T(1));
-    if (k >= signature.outputs) std::copy_n(data[k], size(k), padded[k]);
+void padded_loop(const Signature& signature, DenseLoop<T> loop, const Rows<T>& rows, int64_t length,
+                 int64_t height) {
+  const int64_t rest = length < kLanes<T> || rows.overwrites_input ? length % kLanes<T> : 0;
+  if (rest < length) loop(rows, length - rest, height);
+  for (int64_t row = 0; row < height && rest > 0; ++row) {
+    alignas(64) T vectors[kMaxTensors][2 * kLanes<T>];
+    Rows<T> padded = rows;
+    const auto width = [&](int k) { return signature.is_complex[k] ? 2 : 1; };
+    const auto start = [&](int k) {
+      return reinterpret_cast<T*>(rows.data[k] + row * rows.pitches[k]) +
+             width(k) * ((length - rest) & rows.masks[k]);
+    };
+    for (int k = 0; k < signature.tensors; ++k) {
+      padded.data[k] = reinterpret_cast<char*>(vectors[k]);
+      std::fill_n(vectors[k], 2 * kLanes<T>, T(1));
+      if (k >= signature.outputs) std::copy_n(start(k), width(k) * rest, vectors[k]);
+    }
+    loop(padded, kLanes<T>, 1);
+    for (int k = 0; k < signature.outputs; ++k) std::copy_n(vectors[k], width(k) * rest, start(k));
   }
-  loop(arrays, signs, masks, kLanes<T>);
-  for (int k = 0; k < signature.outputs; ++k) std::copy_n(padded[k], size(k), data[k]);
 }
 
 #define POLAR_DENSE_LOOP(name, formula, wide) dense_loop<Op::name, T>,
@@ -113,73 +141,102 @@ template <class T>
 constexpr DenseLoop<T> kDenseLoops[] = {TORCH_POLAR_PRIMITIVES(POLAR_DENSE_LOOP)};
 #undef POLAR_DENSE_LOOP
 
+// These ops wait on memory alone, so staging would double their time. Null for any other.
+template <class T>
+DenseLoop<T> loop_for_any_form([[maybe_unused]] Op op) {
+  if constexpr (std::is_same_v<T, float> && kLanes<T> > 1) {
+    if (op == Op::mul) return dense_loop<Op::mul, T, true>;
+    if (op == Op::div) return dense_loop<Op::div, T, true>;
+    if (op == Op::mul_real) return dense_loop<Op::mul_real, T, true>;
+  }
+  return nullptr;
+}
+
+Form form_of(c10::ScalarType type, int64_t stride, bool is_output) {
+  if (type == c10::kHalf && stride == sizeof(c10::Half)) return Form::kHalves;
+  if (type != c10::kFloat || is_output) return Form::kDense;
+  return stride == 2 * sizeof(float)   ? Form::kEverySecond
+         : stride == 3 * sizeof(float) ? Form::kEveryThird
+                                       : Form::kDense;
+}
+
 constexpr int64_t kBlock = 512;    // Numbers staged at a time: all buffers fit the L1 cache.
 constexpr int64_t kShortRow = 48;  // Rows shorter than this are packed together.
 // A transposed operand is read whole cache lines at a time.
-constexpr int64_t kTileColumns = 128;
+constexpr int64_t kTileColumns = 256;
 template <class T>
 constexpr int64_t kTileRows = 64 / sizeof(T);
+// The extra cache lines keep the buffers from falling on the same sets of the cache.
+template <class T>
+constexpr int64_t kBufferSize = (2 * kTileColumns + 5) * kTileRows<T>;
+static_assert(2 * kBlock + kGatherSlack <= kBufferSize<double>);
 
 template <class T>
 void strided_loop(const Pointwise& job, char* const* data, const int64_t* strides, int64_t columns,
                   int64_t rows) {
   const Signature& signature = signature_of(job.op);
-  const DenseLoop<T> loop = kDenseLoops<T>[static_cast<int>(job.op)];
+  DenseLoop<T> loop = kDenseLoops<T>[static_cast<int>(job.op)];
   const int tensors = signature.tensors;
   const int64_t* row_strides = strides + tensors;
   const bool packed = rows > 1 && columns < kShortRow;
 
-  T signs[kMaxTensors];
-  int64_t widths[kMaxTensors], masks[kMaxTensors];
-  bool in_place[kMaxTensors], staged = false, transposed = false;
+  Rows<T> block{};
+  for (int output = 0; output < signature.outputs; ++output)
+    block.overwrites_input |=
+        std::count(data + signature.outputs, data + tensors, data[output]) > 0;
+  const DenseLoop<T> versatile =
+      columns < kShortRow || block.overwrites_input ? nullptr : loop_for_any_form<T>(job.op);
+  int64_t widths[kMaxTensors];
+  bool is_direct[kMaxTensors], staged = false, transposed = false;
   for (int k = 0; k < tensors; ++k) {
-    signs[k] = job.negated[k] ? -1 : 1;
+    block.signs[k] = job.negated[k] ? -1 : 1;
     widths[k] = signature.is_complex[k] ? 2 : 1;
     const bool constant = k >= signature.outputs && strides[k] == 0 && !(packed && row_strides[k]);
-    masks[k] = constant ? 0 : -1;
-    in_place[k] = job.types[k] == c10::CppTypeToScalarType<T>::value &&
-                  strides[k] == widths[k] * static_cast<int64_t>(sizeof(T)) &&
-                  !(packed && row_strides[k] != columns * strides[k]);
-    staged |= !in_place[k] && !constant;
+    block.masks[k] = constant ? 0 : -1;
+    is_direct[k] = job.types[k] == c10::CppTypeToScalarType<T>::value &&
+                   strides[k] == widths[k] * static_cast<int64_t>(sizeof(T)) &&
+                   !(packed && row_strides[k] != columns * strides[k]);
+    if (versatile) block.forms[k] = form_of(job.types[k], strides[k], k < signature.outputs);
+    if (block.forms[k] != Form::kDense) loop = versatile, is_direct[k] = true;
+    staged |= !is_direct[k] && !constant;
     transposed |= rows > 1 && row_strides[k] != 0 && row_strides[k] < strides[k];
   }
   const int64_t block_columns = std::min(columns, transposed ? kTileColumns
                                                   : staged   ? kBlock
                                                              : columns);
-  const int64_t block_rows = packed ? kBlock / columns : transposed ? kTileRows<T> : 1;
+  const int64_t block_rows = packed       ? kBlock / columns
+                             : transposed ? kTileRows<T>
+                             : staged     ? kBlock / block_columns
+                                          : 32;
 
-  alignas(64) T buffers[kMaxTensors][2 * kTileRows<T> * kTileColumns + kGatherSlack];
+  alignas(64) T buffers[kMaxTensors][kBufferSize<T>];
   Block held[kMaxTensors] = {};
   for (int64_t row = 0; row < rows; row += block_rows) {
-    for (int64_t column = 0; column < columns; column += block_columns) {
-      const int64_t height = std::min(block_rows, rows - row);
-      const int64_t length = std::min(block_columns, columns - column);
-      T* arrays[kMaxTensors];
-      int64_t pitches[kMaxTensors];
+    const int64_t height = std::min(block_rows, rows - row);
+    for (int64_t column = 0, length = 0; column < columns; column += length) {
+      // The last block is left a whole vector: only dense rows can be padded.
+      const int64_t left = columns - column;
+      length = left <= block_columns ? left
+                                     : block_columns - (left < block_columns + kLanes<T>)*kLanes<T>;
       for (int k = 0; k < tensors; ++k) {
         char* start = data[k] + row * row_strides[k] + column * strides[k];
-        if (in_place[k]) {
-          arrays[k] = reinterpret_cast<T*>(start);
-          pitches[k] = row_strides[k] / static_cast<int64_t>(sizeof(T));
+        if (is_direct[k]) {
+          block.data[k] = start;
+          block.pitches[k] = row_strides[k];
           continue;
         }
-        const int64_t across = masks[k] ? length : kLanes<T>,
-                      down = masks[k] || !packed ? height : 1;
-        arrays[k] = buffers[k];
-        pitches[k] = across * widths[k];
+        const int64_t across = block.masks[k] ? length : kLanes<T>,
+                      down = block.masks[k] || !packed ? height : 1;
+        block.data[k] = reinterpret_cast<char*>(buffers[k]);
+        block.pitches[k] = across * widths[k] * sizeof(T);
         // A broadcast operand is often in its buffer already.
         if (held[k].data == start && held[k].columns == across && held[k].rows >= down) continue;
         held[k] = {start, job.types[k], widths[k], across, strides[k], down, row_strides[k]};
         if (k >= signature.outputs) gather(held[k], buffers[k]);
       }
-      for (int64_t left = packed ? 1 : height; left > 0; --left) {
-        const int64_t count = packed ? height * length : length;
-        count < kLanes<T> ? padded_loop(signature, loop, arrays, signs, masks, count)
-                          : loop(arrays, signs, masks, count);
-        for (int k = 0; k < tensors && left > 1; ++k) arrays[k] += pitches[k];
-      }
+      padded_loop(signature, loop, block, packed ? height * length : length, packed ? 1 : height);
       for (int k = 0; k < signature.outputs; ++k) {
-        if (!in_place[k]) scatter(held[k], buffers[k]);
+        if (!is_direct[k]) scatter(held[k], buffers[k]);
       }
     }
   }

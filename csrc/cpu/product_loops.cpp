@@ -14,40 +14,87 @@ using V = Lanes<double>;
 using math::any;
 using math::Polar;
 using math::Product;
+using math::select;
 
 constexpr int64_t kWidth = kLanes<double>;
-constexpr int64_t kBlock = 256;
-constexpr int64_t kShare = 128 * kBlock;  // Of one long line, for one thread.
+constexpr int64_t kBlock = 512;
+constexpr int64_t kShare = 64 * kBlock;  // Of one long line, for one thread.
 
-// Up to kBlock elements of both planes, as doubles.
-struct Buffer {
-  alignas(64) double magnitude[kBlock + kGatherSlack], phase[kBlock + kGatherSlack];
+// Up to kBlock elements of the two planes of the input or the output, seen as doubles. They are
+// `lines` runs of `count`, one after another. Whole vectors of dense floats need no staging.
+class Window {
+ public:
+  // Pads with ones to a multiple of `unit`.
+  POLAR_INLINE void read(const Products& job, char* const* data, const int64_t* steps,
+                         int64_t count, int64_t unit = kWidth, int64_t lines = 1,
+                         const int64_t* strides = nullptr) {
+    open(job.input_type, 2, data, steps, count, lines, strides);
+    for (int k = 0; k < 2; ++k) {
+      if (direct_ == 0) {
+        gather(blocks_[k], buffers_[k]);
+      } else {
+        for (int64_t i = direct_; i < lines * count; ++i) buffers_[k][i] = floats_[k][i];
+      }
+    }
+    for (int64_t i = lines * count; i & (unit - 1); ++i) buffers_[0][i] = 1, buffers_[1][i] = -0.0;
+  }
+  POLAR_INLINE Polar<V> get(int64_t i) const {
+    if (i < direct_) return {load_widened(floats_[0] + i), load_widened(floats_[1] + i)};
+    return {load(buffers_[0] + i), load(buffers_[1] + i)};
+  }
+  Polar<double> get_one(int64_t i) const {
+    if (i < direct_) return {floats_[0][i], floats_[1][i]};
+    return {buffers_[0][i], buffers_[1][i]};
+  }
 
-  // Reads `lines` runs of `count`, one after another. Pads with ones to a multiple of `unit`.
-  void read(const Products& job, char* const* data, const int64_t* steps, int64_t count,
-            int64_t unit = kWidth, int64_t lines = 1, const int64_t* strides = nullptr) {
-    gather(block(job.input_type, 2, data, steps, count, lines, strides), magnitude);
-    gather(block(job.input_type, 3, data, steps, count, lines, strides), phase);
-    for (int64_t i = lines * count; i % unit != 0; ++i) magnitude[i] = 1, phase[i] = -0.0;
+  POLAR_INLINE void start_writing(const Products& job, char* const* data, const int64_t* steps,
+                                  int64_t count, int64_t lines = 1,
+                                  const int64_t* strides = nullptr) {
+    open(job.output_type, 0, data, steps, count, lines, strides);
   }
-  void write(const Products& job, char* const* data, const int64_t* steps, int64_t count,
-             int64_t lines = 1, const int64_t* strides = nullptr) {
-    scatter(block(job.output_type, 0, data, steps, count, lines, strides), magnitude);
-    scatter(block(job.output_type, 1, data, steps, count, lines, strides), phase);
-  }
-  POLAR_INLINE Polar<V> get(int64_t i) const { return {load(magnitude + i), load(phase + i)}; }
   POLAR_INLINE void set(int64_t i, Polar<V> z) {
-    store<double>(magnitude + i, z.magnitude);
-    store<double>(phase + i, z.phase);
+    if (i < direct_) {
+      store_narrowed(floats_[0] + i, z.magnitude), store_narrowed(floats_[1] + i, z.phase);
+    } else {
+      store<double>(buffers_[0] + i, z.magnitude), store<double>(buffers_[1] + i, z.phase);
+    }
+  }
+  void set_one(int64_t i, Polar<double> z) {
+    if (i < direct_) {
+      floats_[0][i] = static_cast<float>(z.magnitude), floats_[1][i] = static_cast<float>(z.phase);
+    } else {
+      buffers_[0][i] = z.magnitude, buffers_[1][i] = z.phase;
+    }
+  }
+  POLAR_INLINE void finish_writing() {
+    for (int k = 0; k < 2; ++k) {
+      if (direct_ == 0) {
+        scatter(blocks_[k], buffers_[k]);
+      } else {
+        for (int64_t i = direct_; i < blocks_[k].columns; ++i)
+          floats_[k][i] = static_cast<float>(buffers_[k][i]);
+      }
+    }
   }
 
  private:
-  static Block block(c10::ScalarType type, int k, char* const* data, const int64_t* steps,
-                     int64_t count, int64_t lines, const int64_t* strides) {
-    if (lines == 1 || strides[k] == count * steps[k])
-      return {data[k], type, 1, lines * count, steps[k]};
-    return {data[k], type, 1, count, steps[k], lines, strides[k]};
+  POLAR_INLINE void open(c10::ScalarType type, int first, char* const* data, const int64_t* steps,
+                         int64_t count, int64_t lines, const int64_t* strides) {
+    bool is_dense = type == c10::kFloat;
+    for (int k = 0, at = first; k < 2; ++k, ++at) {
+      const bool is_one_run = lines == 1 || strides[at] == count * steps[at];
+      blocks_[k] = is_one_run ? Block{data[at], type, 1, lines * count, steps[at]}
+                              : Block{data[at], type, 1, count, steps[at], lines, strides[at]};
+      floats_[k] = reinterpret_cast<float*>(data[at]);
+      is_dense &= is_one_run && steps[at] == sizeof(float);
+    }
+    direct_ = is_dense ? lines * count / kWidth * kWidth : 0;
   }
+
+  alignas(64) double buffers_[2][kBlock + kGatherSlack];
+  float* floats_[2];
+  int64_t direct_;  // How many elements are in floats_; the rest are staged.
+  Block blocks_[2];
 };
 
 std::array<char*, 4> advance(char* const* data, const int64_t* strides, int64_t count) {
@@ -71,21 +118,22 @@ POLAR_INLINE Polar<V> grouped(Polar<V> a, Polar<V> b, Polar<V> c, Polar<V> d) {
 // One line in each lane.
 template <int kSettle>
 void across_lines(const Products& job, char* const* data, const int64_t* strides, int64_t lines) {
-  Buffer buffers[kGroup];
+  Window windows[kGroup];
   Product<V> products[kBlock / kWidth];
   const auto emit = [&](char* const* to) {
-    for (int64_t i = 0; i < lines; i += kWidth) buffers[0].set(i, products[i / kWidth].value());
-    buffers[0].write(job, to, strides, lines);
+    windows[0].start_writing(job, to, strides, lines);
+    for (int64_t i = 0; i < lines; i += kWidth) windows[0].set(i, products[i / kWidth].value());
+    windows[0].finish_writing();
   };
   for (int64_t k = 0, group = 1; k < job.length; k += group) {
     group = !job.cumulative && can_group<kSettle>(job) && k + kGroup <= job.length ? kGroup : 1;
     for (int g = 0; g < group; ++g) {
-      buffers[g].read(job, advance(data, job.steps.data(), k + g).data(), strides, lines);
+      windows[g].read(job, advance(data, job.steps.data(), k + g).data(), strides, lines);
     }
     for (int64_t i = 0; i < lines; i += kWidth) {
-      const Polar<V> z = buffers[0].get(i);
+      const Polar<V> z = windows[0].get(i);
       products[i / kWidth].times(
-          group == 1 ? z : grouped(z, buffers[1].get(i), buffers[2].get(i), buffers[3].get(i)));
+          group == 1 ? z : grouped(z, windows[1].get(i), windows[2].get(i), windows[3].get(i)));
       if ((k + group) % kSettle == 0) products[i / kWidth].settle();
     }
     if (job.cumulative) emit(advance(data, job.steps.data(), k).data());
@@ -93,78 +141,124 @@ void across_lines(const Products& job, char* const* data, const int64_t* strides
   if (!job.cumulative) emit(data);
 }
 
+// The vector that starts kBack lanes before `current`.
+template <int kBack>
+POLAR_INLINE V earlier(V previous, [[maybe_unused]] V current) {
+  if constexpr (kBack < kWidth) {
+#if defined(CPU_CAPABILITY_AVX512)
+    return {_mm512_castsi512_pd(_mm512_alignr_epi64(_mm512_castpd_si512(current.raw),
+                                                    _mm512_castpd_si512(previous.raw), 8 - kBack))};
+#elif defined(CPU_CAPABILITY_AVX2)
+    const __m256d by_two = _mm256_permute2f128_pd(previous.raw, current.raw, 0x21);
+    return {kBack == 2 ? by_two : _mm256_shuffle_pd(by_two, current.raw, 0x5)};
+#endif
+  }
+  return previous;
+}
+
+// Takes the product of each factor's last kSpan to that of its last 2 * kSpan, within its line.
+template <int kSpan>
+struct Doubling {
+  Polar<V> previous{V(1), V(-0.0)};
+
+  POLAR_INLINE Polar<V> operator()(Polar<V> z, V position, int64_t length) {
+    if (kSpan >= kWidth || kSpan >= length) return z;
+    const auto in_line = position > V(kSpan - 1);
+    const Polar<V> before{earlier<kSpan>(previous.magnitude, z.magnitude),
+                          earlier<kSpan>(previous.phase, z.phase)};
+    previous = z;
+    return select(in_line, Polar<V>{z.magnitude * before.magnitude, z.phase + before.phase}, z);
+  }
+};
+
 // Scans `lines` runs of `count` factors, each from `product`, which ends as that of the last run.
-// It leaves the checks of range until afterwards, and returns whether they passed.
+// A result is the one a vector earlier, times the factors between. Gives up, and returns false, if
+// the mantissa leaves its range.
 template <int kSettle>
-bool scan_unchecked(const Buffer& in, Buffer& out, int64_t lines, int64_t count,
-                    Product<double>& product) {
-  double mantissa = 1, phase = 0;
-  for (int64_t line = 0, i = 0; line < lines; ++line) {
-    mantissa = product.mantissa, phase = product.phase;
-    for (int64_t k = 1; k <= count; ++k, ++i) {
-      out.magnitude[i] = mantissa = mantissa * in.magnitude[i];
-      out.phase[i] = phase = phase + in.phase[i];
-      if (kSettle < kBlock && k % kSettle == 0) phase = math::wrap(phase);
-    }
-  }
-  for (int64_t i = lines * count; i % kWidth != 0; ++i) out.magnitude[i] = 1, out.phase[i] = 0;
+bool try_scan(const Window& in, Window& out, int64_t lines, int64_t count,
+              Product<double>& product) {
+  double lanes[2][kWidth];
+  for (int k = 0; k < kWidth; ++k) lanes[0][k] = k < count ? k : lanes[0][k - count];
+  V position = load(lanes[0]);
+  const V stride(kWidth % count), length(count), scale(product.scale);
+  const Polar<V> start{V(product.mantissa), V(product.phase)};
+  Polar<V> running = start;
+  Doubling<1> to_two;
+  Doubling<2> to_four;
+  Doubling<4> to_eight;
+  const bool is_scaled = product.scale != 0;
   for (int64_t i = 0; i < lines * count; i += kWidth) {
-    const Polar<V> z = out.get(i);
-    if (any(!Product<V>::in_range(z.magnitude))) return false;
-    out.set(i, Product<V>{z.magnitude, V(product.scale), z.phase}.value());
+    const Polar<V> z =
+        to_eight(to_four(to_two(in.get(i), position, count), position, count), position, count);
+    running = select(position < V(kWidth), start, running);
+    running = {running.magnitude * z.magnitude, running.phase + z.phase};
+    if (any(!Product<V>::in_range(running.magnitude))) return false;
+    const Product<V> result{running.magnitude, scale, running.phase};
+    const Polar<V> value{is_scaled ? result.magnitude() : result.mantissa,
+                         math::wrap(result.phase)};
+    out.set(i, value);
+    if (kSettle <= kGroup) running.phase = value.phase;
+    position = position + stride;
+    position = select(position < length, position, position - length);
   }
-  product = {mantissa, product.scale, math::wrap(phase)};
+  store<double>(lanes[0], running.magnitude), store<double>(lanes[1], running.phase);
+  const int64_t last = (lines * count - 1) % kWidth;
+  product = {lanes[0][last], product.scale, math::wrap(lanes[1][last])};
   return true;
 }
 
-// One line of any length, or as many lines as fit a buffer together.
+// One line of any length, or as many lines as fit a window together.
 template <int kSettle>
 void scan_lines(const Products& job, char* const* data, const int64_t* strides, int64_t lines) {
-  Buffer in, out;
+  Window in, out;
   Product<double> product;
   for (int64_t start = 0; start < job.length; start += kBlock) {
     const int64_t count = std::min(kBlock, job.length - start);
     const auto at = advance(data, job.steps.data(), start);
-    in.read(job, at.data(), job.steps.data(), count, 1, lines, strides);
-    if (!scan_unchecked<kSettle>(in, out, lines, count, product)) {
+    in.read(job, at.data(), job.steps.data(), count, kWidth, lines, strides);
+    out.start_writing(job, at.data(), job.steps.data(), count, lines, strides);
+    if (!try_scan<kSettle>(in, out, lines, count, product)) {
       for (int64_t line = 0, i = 0; line < lines; ++line) {
         if (line > 0) product = {};
         for (int64_t k = 1; k <= count; ++k, ++i) {
-          product.times(Polar<double>{in.magnitude[i], in.phase[i]});
+          product.times(in.get_one(i));
           if (k % kSettle == 0) product.settle();
-          out.magnitude[i] = product.magnitude(), out.phase[i] = math::wrap(product.phase);
+          out.set_one(i, product.value());
         }
       }
     }
-    out.write(job, at.data(), job.steps.data(), count, lines, strides);
+    out.finish_writing();
   }
 }
 
 template <int kSettle>
 Product<double> reduce_share(const Products& job, char* const* data, int64_t begin) {
-  Buffer buffer;
+  Window window;
   Product<V> lanes;
   const int64_t end = std::min(job.length, begin + kShare);
   const int64_t step = can_group<kSettle>(job) ? kGroup * kWidth : kWidth;
   for (int64_t start = begin; start < end; start += kBlock) {
     const int64_t count = std::min(kBlock, end - start);
-    buffer.read(job, advance(data, job.steps.data(), start).data(), job.steps.data(), count, step);
+    window.read(job, advance(data, job.steps.data(), start).data(), job.steps.data(), count, step);
     for (int64_t i = 0; i < count; i += step) {
-      const Polar<V> z = buffer.get(i);
+      const Polar<V> z = window.get(i);
       lanes.times(step == kWidth ? z
-                                 : grouped(z, buffer.get(i + kWidth), buffer.get(i + 2 * kWidth),
-                                           buffer.get(i + 3 * kWidth)));
+                                 : grouped(z, window.get(i + kWidth), window.get(i + 2 * kWidth),
+                                           window.get(i + 3 * kWidth)));
       if ((i / kWidth + 1) % kSettle == 0) lanes.settle();
     }
     lanes.settle();
   }
-  double scales[kWidth];
+  double mantissas[kWidth], scales[kWidth], phases[kWidth];
+  store<double>(mantissas, lanes.mantissa);
   store<double>(scales, lanes.scale);
-  buffer.set(0, {lanes.mantissa, lanes.phase});
+  store<double>(phases, lanes.phase);
   Product<double> product;
   for (int64_t i = 0; i < kWidth; ++i) {
-    product.times(Product<double>{buffer.magnitude[i], scales[i], buffer.phase[i]});
+    product.scale += scales[i];
+    product.times(Polar<double>{mantissas[i], phases[i]});
   }
+  product.settle();
   return product;
 }
 

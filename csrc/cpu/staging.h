@@ -7,7 +7,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "cpu/vector.h"
+#include "cpu/forms.h"
 
 namespace torch_polar::cpu::CPU_CAPABILITY {
 namespace {
@@ -25,27 +25,17 @@ POLAR_INLINE void convert_run(To* __restrict to, const From* __restrict from, in
 #ifdef POLAR_HAS_VECTORS
   constexpr int64_t kStep = kLanes<float>;
   if constexpr (std::is_same_v<From, c10::Half> && std::is_same_v<To, float>) {
-    for (; i + kStep <= count; i += kStep) {
-      at::vec::Vectorized<float> x;
-      at::vec::load_fp32_from_fp16(from + i, x);
-      x.store(to + i);
-    }
+    for (; i + kStep <= count; i += kStep) store<float>(to + i, load_halves(from + i));
   } else if constexpr (std::is_same_v<From, float> && std::is_same_v<To, c10::Half>) {
-    for (; i + 2 * kStep <= count; i += 2 * kStep) {
-      at::vec::convert_float_half(load(from + i).raw, load(from + i + kStep).raw).store(to + i);
-    }
+    for (; i + kStep <= count; i += kStep) store_halves(to + i, load(from + i));
   }
 #endif
-#ifdef CPU_CAPABILITY_AVX2
   // The compiler would convert whole registers, and then have to move their halves about.
   if constexpr (std::is_same_v<From, float> && std::is_same_v<To, double>) {
-    for (; i + 4 <= count; i += 4)
-      _mm256_storeu_pd(to + i, _mm256_cvtps_pd(_mm_loadu_ps(from + i)));
+    for (; i + kLanes<To> <= count; i += kLanes<To>) store<To>(to + i, load_widened(from + i));
   } else if constexpr (std::is_same_v<From, double> && std::is_same_v<To, float>) {
-    for (; i + 4 <= count; i += 4)
-      _mm_storeu_ps(to + i, _mm256_cvtpd_ps(_mm256_loadu_pd(from + i)));
+    for (; i + kLanes<From> <= count; i += kLanes<From>) store_narrowed(to + i, load(from + i));
   }
-#endif
   for (; i < count; ++i) to[i] = static_cast<To>(from[i]);
 }
 
@@ -64,21 +54,47 @@ void gather_run(To* __restrict to, const From* __restrict from, int64_t step, in
   for (int64_t i = 0; i < count; ++i) to[i] = static_cast<To>(from[i * step]);
 }
 
+#ifdef POLAR_HAS_VECTORS
+// Each transposes a tile whose columns are 16 bytes and whose rows are 32. The loads do the work
+// that would take shuffles across the halves of a register. Pitches are in elements.
+POLAR_INLINE void transpose_tile(const float* from, int64_t from_pitch, float* to,
+                                 int64_t to_pitch) {
+  __m256 x[4];
+  for (int k = 0; k < 4; ++k)
+    x[k] = _mm256_loadu2_m128(from + (k + 4) * from_pitch, from + k * from_pitch);
+  const __m256 a = _mm256_unpacklo_ps(x[0], x[1]), b = _mm256_unpacklo_ps(x[2], x[3]);
+  const __m256 c = _mm256_unpackhi_ps(x[0], x[1]), d = _mm256_unpackhi_ps(x[2], x[3]);
+  _mm256_storeu_ps(to, _mm256_shuffle_ps(a, b, 0x44));
+  _mm256_storeu_ps(to + to_pitch, _mm256_shuffle_ps(a, b, 0xee));
+  _mm256_storeu_ps(to + 2 * to_pitch, _mm256_shuffle_ps(c, d, 0x44));
+  _mm256_storeu_ps(to + 3 * to_pitch, _mm256_shuffle_ps(c, d, 0xee));
+}
+
+POLAR_INLINE void transpose_tile(const double* from, int64_t from_pitch, double* to,
+                                 int64_t to_pitch) {
+  const __m256d even = _mm256_loadu2_m128d(from + 2 * from_pitch, from);
+  const __m256d odd = _mm256_loadu2_m128d(from + 3 * from_pitch, from + from_pitch);
+  _mm256_storeu_pd(to, _mm256_unpacklo_pd(even, odd));
+  _mm256_storeu_pd(to + to_pitch, _mm256_unpackhi_pd(even, odd));
+}
+#endif
+
 // Of a block whose columns are dense. Returns how many whole rows and columns it has moved.
-template <class Stored, class T>
+template <int kWidth, class Stored, class T>
 std::pair<int64_t, int64_t> transpose_tiles([[maybe_unused]] const Block& block,
                                             [[maybe_unused]] T* buffer) {
 #ifdef POLAR_HAS_VECTORS
-  if constexpr (std::is_same_v<Stored, float> && std::is_same_v<T, float>) {
-    constexpr int64_t kTile = kLanes<float>;
-    const int64_t rows = block.rows / kTile * kTile, columns = block.columns / kTile * kTile;
-    const int64_t step = block.column_stride / sizeof(float);
-    const float* from = reinterpret_cast<const float*>(block.data);
-    for (int64_t column = 0; column < columns; column += kTile) {
-      for (int64_t row = 0; row < rows; row += kTile) {
-        at::vec::transpose_mxn<float, kTile, kTile>(
-            from + column * step + row, step, buffer + row * block.columns + column, block.columns);
-      }
+  if constexpr (std::is_same_v<Stored, T> && kWidth * sizeof(T) <= sizeof(double)) {
+    using Element = std::conditional_t<kWidth == 1, T, double>;  // A complex float moves as one.
+    constexpr int64_t kRows = 16 / sizeof(Element), kColumns = 2 * kRows;
+    const int64_t rows = block.rows / kRows * kRows, columns = block.columns / kColumns * kColumns;
+    const int64_t from_pitch = block.column_stride / sizeof(Element), to_pitch = block.columns;
+    const Element* from = reinterpret_cast<const Element*>(block.data);
+    Element* to = reinterpret_cast<Element*>(buffer);
+    for (int64_t column = 0; column < columns; column += kColumns) {
+      for (int64_t row = 0; row < rows; row += kRows)
+        transpose_tile(from + column * from_pitch + row, from_pitch, to + row * to_pitch + column,
+                       to_pitch);
     }
     return {rows, columns};
   }
@@ -122,8 +138,8 @@ void transfer(const Block block, T* __restrict buffer) {
   const bool rows_are_nearer = block.row_stride != 0 && block.row_stride < block.column_stride;
   if (block.rows > 1 && (rows_are_nearer || block.columns < 8)) {
     std::pair<int64_t, int64_t> done{0, 0};
-    if (!kOut && kWidth == 1 && block.row_stride == kSize)
-      done = transpose_tiles<Stored>(block, buffer);
+    if (!kOut && block.row_stride == kWidth * kSize)
+      done = transpose_tiles<kWidth, Stored>(block, buffer);
     for (int64_t column = 0; column < block.columns; ++column) {
       for (int64_t row = column < done.second ? done.first : 0; row < block.rows; ++row)
         move(row, column);

@@ -148,11 +148,17 @@ POLAR_INLINE void store_whole_complex(T* to, math::Cart<Lanes<T>> z) {
 }
 #endif
 
-// Without kInOrder the lanes may be shuffled, in the same way by both functions.
+// Without kInOrder, `count` is kLanes<T> and the lanes may be shuffled, alike by both functions.
 template <class T, bool kInOrder = true>
 POLAR_INLINE math::Cart<Lanes<T>> load_complex(const T* from, int64_t count = kLanes<T>) {
 #ifdef CPU_CAPABILITY_AVX2
   if (count == kLanes<T>) return load_whole_complex<kInOrder>(from);
+#else
+  if constexpr (!kInOrder && sizeof(T) == 4) {
+    using Raw = typename Lanes<T>::Raw;
+    const Raw a = load(from).raw, b = load(from + kLanes<T>).raw;
+    return {Raw(_mm512_shuffle_ps(a, b, 0x88)), Raw(_mm512_shuffle_ps(a, b, 0xdd))};
+  }
 #endif
   const int64_t beyond = 2 * count - kLanes<T>;
   const Lanes<T> low = load(from, beyond < 0 ? 2 * count : kLanes<T>);
@@ -165,6 +171,11 @@ template <class T, bool kInOrder = true>
 POLAR_INLINE void store_complex(T* to, math::Cart<Lanes<T>> z, int64_t count = kLanes<T>) {
 #ifdef CPU_CAPABILITY_AVX2
   if (count == kLanes<T>) return store_whole_complex<kInOrder, T>(to, z);
+#else
+  if constexpr (!kInOrder && sizeof(T) == 4) {
+    _mm512_storeu_ps(to, _mm512_unpacklo_ps(z.real.raw, z.imag.raw));
+    return _mm512_storeu_ps(to + kLanes<T>, _mm512_unpackhi_ps(z.real.raw, z.imag.raw));
+  }
 #endif
   const int64_t beyond = 2 * count - kLanes<T>;
   const auto [low, high] = at::vec::interleave2(z.real.raw, z.imag.raw);

@@ -38,7 +38,11 @@ struct Steps<at::Tensor> {
   }
   static T mul(const T& a, const T& b) { return a * b; }
   static T div(const T& a, const T& b) { return a / b; }
-  static T pow(const T& a, const T& b) { return a.pow(b); }
+  // As a tensor, a number would be lowered by one in single precision for the next derivative.
+  static T pow(const T& a, const T& b) {
+    if (!is_number(b)) return a.pow(b);
+    return b.is_complex() ? a.pow(number_in(b)) : a.pow(number_in(b).real());
+  }
   static T log(const T& z) { return z.log(); }
   static T is_zero(const T& z) { return z == 0; }
   static T abs_backward(const T& grad, const T& z) { return grad * z.sgn(); }

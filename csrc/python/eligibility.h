@@ -32,10 +32,14 @@ inline bool is_ordinary_plain(PyObject* object) {
   return THPVariable_CheckExact(object) && is_ordinary(THPVariable_Unpack(object));
 }
 
-inline bool is_ordinary_polar(PyObject* object) {
-  if (!is_polar(object) || !is_ordinary(THPVariable_Unpack(object), c10::python_ks)) return false;
+inline bool is_ordinary_planar(PyObject* object) {
+  if (!is_planar(object) || !is_ordinary(THPVariable_Unpack(object), c10::python_ks)) return false;
   const auto [magnitude, phase] = planes_of(object);
   return magnitude && phase && is_ordinary_plain(magnitude) && is_ordinary_plain(phase);
+}
+
+inline bool is_ordinary_polar(PyObject* object) {
+  return is_polar(object) && is_ordinary_planar(object);
 }
 
 }  // namespace torch_polar::python

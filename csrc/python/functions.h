@@ -27,6 +27,8 @@ inline const Entry kMethods[] = {
     {"mul_", binary_in_place<Rule::mul>},
     {"div_", binary_in_place<Rule::div>},
     {"pow_", binary_in_place<Rule::pow>},
+    {"add_", accumulate<false>},
+    {"sub_", accumulate<true>},
     {"neg", unary<Op::neg, Rule::neg>},
     {"reciprocal", unary<Op::reciprocal, Rule::reciprocal>},
     {"sqrt", unary<Op::sqrt, Rule::sqrt>},
@@ -71,6 +73,8 @@ inline const Entry kFunctions[] = {
     {"exp_plain", unary<Op::exp_plain, Rule::exp, Value::kPlain>},
     {"cart", unary<Op::cart, Rule::recast>},
     {"fall_back", fall_back},
+    {"write_back", write_back},
+    {"move_planes", move_planes},
     {"any_view", any_view},
     {"wrap", wrap},
 };

@@ -31,6 +31,10 @@ inline bool is_polar(PyObject* object) {
   return Py_TYPE(object) == package.polar_type;
 }
 
+inline bool is_planar(PyObject* object) {
+  return is_polar(object) || Py_TYPE(object) == package.real_view_type;
+}
+
 inline PyObject*& slot(PyObject* object, Py_ssize_t offset) {
   return *reinterpret_cast<PyObject**>(reinterpret_cast<char*>(object) + offset);
 }

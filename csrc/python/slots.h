@@ -84,7 +84,10 @@ inline PyObject* operate(Function function, PyObject* a, PyObject* b, const char
 
 // Torch divides a number by a tensor in two steps, by way of the reciprocal.
 inline THPObjectPtr divide(Arguments arguments) {
-  return THPVariable_Check(arguments[0]) ? binary<Rule::div>(arguments) : THPObjectPtr();
+  if (THPVariable_Check(arguments[0])) return binary<Rule::div>(arguments);
+  if (!value_of(arguments[0])) return {};
+  THPObjectPtr inverse = unary<Op::reciprocal, Rule::reciprocal>(arguments[1]);
+  return inverse ? binary<Rule::mul>({inverse.get(), arguments[0]}) : THPObjectPtr();
 }
 
 #define POLAR_BINARY_SLOT(function, name, ...)                       \
@@ -100,6 +103,8 @@ inline void fill_slots(PyTypeObject* type) {
   PyNumberMethods& number = *type->tp_as_number;
   number.nb_multiply = POLAR_BINARY_SLOT(binary<Rule::mul>, "mul");
   number.nb_true_divide = POLAR_BINARY_SLOT(divide, "truediv");
+  number.nb_inplace_add = POLAR_BINARY_SLOT(accumulate<false>, "iadd");
+  number.nb_inplace_subtract = POLAR_BINARY_SLOT(accumulate<true>, "isub");
   number.nb_inplace_multiply = POLAR_BINARY_SLOT(binary_in_place<Rule::mul>, "imul");
   number.nb_inplace_true_divide = POLAR_BINARY_SLOT(binary_in_place<Rule::div>, "itruediv");
   number.nb_inplace_power = POLAR_BINARY_SLOT(binary_in_place<Rule::pow>, "ipow", PyObject*);

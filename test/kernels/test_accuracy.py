@@ -151,7 +151,9 @@ def test_number_as_base(base, dtype, device):
 
 
 @pytest.mark.parametrize(
-    "shape, dim", [((300,), 0), ((70, 33), 0), ((70, 33), 1), ((9, 5, 3), 1), ((500, 3), 1)]
+    "shape, dim",
+    [((300,), 0), ((70, 33), 0), ((70, 33), 1), ((9, 5, 3), 1), ((1100, 3), 0), ((3, 1029), 1)]
+    + [((203, length), 1) for length in (1, 2, 3, 4, 5, 8, 9)],
 )
 def test_products(shape, dim, dtype, device):
     z = torch.polar(1 + 0.1 * torch.randn(shape).double(), 3 * torch.randn(shape).double()).to(

@@ -1,5 +1,7 @@
 """Every primitive against its twin, in every layout, and with bad arguments."""
 
+import itertools
+
 import pytest
 import torch
 from common import assert_same_bits, random_polar
@@ -115,6 +117,45 @@ def test_bits_do_not_depend_on_layout(primitive, shape, real, data):
     tensors = [data.draw(relaid(t)) for t in inputs(primitive, shape)]
     dense = [t.resolve_conj().resolve_neg().contiguous() for t in torch.broadcast_tensors(*tensors)]
     assert_all_same_bits(run(primitive.op, tensors, real), run(primitive.op, dense, real))
+
+
+LAYOUTS = {
+    "dense": lambda t: t,
+    "unaligned": lambda t: torch.cat((t[:, :3], t), 1)[:, 3:],
+    "every second": lambda t: t.repeat_interleave(2, 1)[:, ::2],
+    "every third": lambda t: t.repeat_interleave(3, 1)[:, 2::3],
+    "transposed": lambda t: t.T.contiguous().T,
+    "column": lambda t: t[:, :1],
+}
+
+
+@needs_native
+@pytest.mark.parametrize("name", ["mul", "div", "mul_real", "mul_plain", "plain_mul_plain"])
+@pytest.mark.parametrize("real", [torch.float16, torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("shape", [(37, 53), (19, 261), (2, 515)], ids=str)
+def test_layouts_that_have_their_own_loads(name, real, shape):
+    """Against the same numbers with a step of 5, which are moved one at a time."""
+    primitive = getattr(pointwise, name)
+    first, *others = inputs(primitive, shape)
+    for one, rest in itertools.product(LAYOUTS.values(), repeat=2):
+        tensors = [
+            layout(t.to(real.to_complex() if t.is_complex() else real))
+            for layout, t in [(one, first), *((rest, other) for other in others)]
+        ]
+        spread = [t.repeat_interleave(5, 1)[:, ::5] for t in tensors]
+        for a, e in zip(
+            run(primitive.op, tensors, real), run(primitive.op, spread, real), strict=True
+        ):
+            assert torch.equal(*(t.to(torch.complex128) for t in (a, e)))
+
+
+@pytest.mark.parametrize("columns", [5, 16, 53, 70])
+def test_writing_in_place_takes_each_factor_once(columns, dtype):
+    z, w = random_polar(9, 80, dtype=dtype), random_polar(columns, dtype=dtype)
+    expected = z.clone()
+    expected[:, 3 : 3 + columns] = z[:, 3 : 3 + columns] * w
+    z[:, 3 : 3 + columns].mul_(w)
+    assert_same_bits(z, expected)
 
 
 @needs_native

@@ -147,18 +147,21 @@ class Conversion:
 
 
 @functools.cache
-def _only_reads_positionally(op: Op) -> bool:
-    return not _written_arguments(op) and not any(
-        a.is_keyword and "Tensor" in a.type for a in private.arguments_of(op)
-    )
+def _shortcut_of(op: Op) -> str | None:
+    if any(a.is_keyword and "Tensor" in a.type for a in private.arguments_of(op)):
+        return None
+    written = [position for position, _ in _written_arguments(op)]
+    if written == [0] and torch.Tag.nondeterministic_seeded not in op.tags:
+        return "write_back" if op.namespace == "aten" and private.name_of(op)[-1] == "_" else None
+    return None if written else "fall_back"
 
 
 def fall_back(op: Op, *args: Any, **kwargs: Any) -> Any:
     if (name := private.name_of(op)) in STAND_INS and isinstance(args[0], PlanarTensor):
         conversions.record(name, args[0]._phase.numel())
         args = (STAND_INS[name](args[0]), *args[1:])
-    if _only_reads_positionally(op):
-        result = shortcut("fall_back", private.callable_of(op), args, kwargs)
+    if short := _shortcut_of(op):
+        result = shortcut(short, private.callable_of(op), args, kwargs)
         if result is not NotImplemented:
             return result
     with private.lazy_bits_enabled():
