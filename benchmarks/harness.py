@@ -22,7 +22,7 @@ class Meter(NamedTuple):
     read: Callable[[Sequence[Call]], list[float]]  # What each call costs.
 
 
-TIME = Meter("s", lambda calls: seconds_per_call(calls, rounds=7))
+TIME = Meter("s", seconds_per_call)
 
 
 class Case(NamedTuple):

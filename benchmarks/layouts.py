@@ -80,7 +80,7 @@ def _values(requires_grad: bool) -> dict[str, tuple[object, object]]:
 def cases() -> Iterator[Case]:
     for targets, requires_grad in ((TARGETS, False), (WITH_BACKWARD, True)):
         values = _values(requires_grad)
-        yield from (expression(source, target, **values) for source, target in targets.items())
+        yield from (expression(source, target, "", **values) for source, target in targets.items())
 
 
 if __name__ == "__main__":

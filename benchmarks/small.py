@@ -67,7 +67,7 @@ def _with_backward(case: Case) -> Case:
 
 def cases() -> Iterator[Case]:
     for source, target in (DIFFERENTIABLE | IN_PLACE).items():
-        yield expression(source, target, **_values(False))
+        yield expression(source, target, "", **_values(False))
     for source, target in DIFFERENTIABLE.items():
         # The engine's own time is most of a small backward pass, and no op can be 4x faster.
         case = expression(source, min(target, HOT), "with backward", **_values(True))

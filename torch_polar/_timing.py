@@ -3,18 +3,24 @@
 import timeit
 from collections.abc import Callable, Sequence
 
+import numpy as np
+
 
 def seconds_per_call(
     calls: Sequence[Callable[[], object]], rounds: int = 9, batch: float = 0.01
 ) -> list[float]:
-    """The best of `rounds` batches, each about `batch` seconds long.
+    """The calls take turns for `rounds` rounds, each for about `batch` seconds at a time.
 
-    The calls take turns, so that a busy spell on the machine slows them all alike.
+    A shared machine's speed can halve from one second to the next, so the calls are compared only
+    within a round. The result is the median of those comparisons, at the best round's speed.
     """
     timers = [timeit.Timer(call) for call in calls]
     counts = [max(1, int(batch / min(timer.repeat(2, 1)))) for timer in timers]
-    samples = [
-        [timer.timeit(count) / count for timer, count in zip(timers, counts, strict=True)]
-        for _ in range(rounds)
-    ]
-    return [min(column) for column in zip(*samples, strict=True)]
+    logs = np.log(
+        [
+            [timer.timeit(count) / count for timer, count in zip(timers, counts, strict=True)]
+            for _ in range(rounds)
+        ]
+    )
+    slowness = logs.mean(1, keepdims=True)
+    return [*map(float, np.exp(np.median(logs - slowness, 0) + slowness.min()))]

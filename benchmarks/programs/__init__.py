@@ -9,10 +9,11 @@ changes nothing, so every call gives the same results: the loss, an output, and 
 """
 
 from programs.embeddings import rope_attention, rotate_kge
+from programs.held_out import phase_vocoder, qaoa_maxcut
 from programs.sequences import eunn_copy, lru_scan, s4d_layer, urnn_copy
 from programs.waves import hologram_sgd, speech_magphase
 
-PROGRAMS = {
+TUNED_ON = {
     build.__name__: build
     for build in (
         urnn_copy,
@@ -25,3 +26,4 @@ PROGRAMS = {
         hologram_sgd,
     )
 }
+PROGRAMS = TUNED_ON | {build.__name__: build for build in (qaoa_maxcut, phase_vocoder)}

@@ -102,8 +102,8 @@ def eunn_copy(polar: Polar, small: bool) -> Program:
 
     def written() -> Results:
         e, c, s = phasor(polar, by_layer(phi)), by_layer(theta).cos(), by_layer(theta).sin()
-        keep = torch.stack((e * c, c.cfloat()), -1).flatten(1)
-        cross = torch.stack((-e * s, s.cfloat()), -1).flatten(1)
+        keep = torch.stack((e * c, c.to(torch.cfloat)), -1).flatten(1)
+        cross = torch.stack((-e * s, s.to(torch.cfloat)), -1).flatten(1)
         layers = [(keep[k].roll(k), cross[k].roll(k), partners[k]) for k in range(2)]
         d = phasor(polar, omega)
         h, states = torch.zeros(batch, n, dtype=torch.complex64), []
@@ -139,7 +139,7 @@ def lru_scan(polar: Polar, small: bool) -> Program:
 
     def written() -> Results:
         poles = polar(torch.exp(-log_decay.exp()), log_frequency.exp())
-        h = (u.cfloat() @ w_in) * torch.sqrt(1 - poles.abs() ** 2)
+        h = (u.to(torch.cfloat) @ w_in) * torch.sqrt(1 - poles.abs() ** 2)
         for level in range((length - 1).bit_length()):
             gap = 2**level
             h = torch.cat((h[:gap], h[gap:] + poles**gap * h[:-gap]))

@@ -44,12 +44,12 @@ def speech_magphase(polar: Polar, small: bool) -> Program:
         )
         miss = torch.remainder(angle - true_angle + pi, 2 * pi) - pi
         spectra = polar(size, angle), polar(true_size, true_angle)
-        parts = (torch.view_as_real(before_loss(spectrum)) for spectrum in spectra)
+        guess, truth = (torch.view_as_real(before_loss(spectrum)) for spectrum in spectra)
         loss = (
             F.mse_loss(size, true_size)
             + 0.3 * miss.abs().mean()
             + 0.2 * F.l1_loss(wave, clean)
-            + 0.2 * F.mse_loss(*parts)
+            + 0.2 * F.mse_loss(guess, truth)
         )
         return train(loss, parameters, wave)
 
