@@ -5,7 +5,13 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 export PYTHONPATH=$PWD
-export TORCH_POLAR_CXXFLAGS="-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all"
+flags=(
+  -O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all
+  # These keep every inlined temporary in memory, and make the vector loops very slow to compile.
+  -fno-sanitize=null,alignment,vptr,object-size,pointer-overflow
+  -fno-sanitize-address-use-after-scope
+)
+export TORCH_POLAR_CXXFLAGS=${flags[*]}
 
 # Built first, or the compiler too would run under the sanitizer.
 TORCH_POLAR_PORTABLE=1 python -c \
