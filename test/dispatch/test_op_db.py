@@ -21,8 +21,10 @@ from torch_polar.tensors import PlanarTensor
 
 TOLERANCES = {torch.float32: 3e-4, torch.float64: 1e-9}
 
-# Entries that do not match, by name and kind of input, with the reason.
-EXCEPTIONS = {}
+# What is left out, by the entry's name and the layout of its inputs, with the reason.
+EXCEPTIONS = {
+    ("sparse.mm.reduce", "conj"): "torch's backward crashes on any tensor with the neg bit",
+}
 
 
 class Inputs:
@@ -246,7 +248,11 @@ def cases():
 @pytest.mark.parametrize(("op", "dtype", "route"), list(cases()), indirect=["route"])
 def test_op(op, dtype, route, request):
     full = request.config.getoption("--full")
-    checks = list(checks_of(op, dtype, varied=full or dtype == torch.complex128))
+    checks = [
+        (check, options)
+        for check, options in checks_of(op, dtype, varied=full or dtype == torch.complex128)
+        if (op.full_name, options.get("layout")) not in EXCEPTIONS
+    ]
     faults = {}
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")

@@ -101,6 +101,7 @@ def test_dlpack_works_when_it_may_copy(view):
         "storage_save": lambda x: torch.save(x.untyped_storage(), io.BytesIO()),
         "storage_deepcopy": lambda x: copy.deepcopy(x.untyped_storage()),
         "set": lambda x: x.new_empty(0).set_(x),
+        "subclass": lambda x: x.as_subclass(type("Image", (torch.Tensor,), {})),
         "assign_data": lambda x: setattr(x.new_empty(0), "data", x),
     },
 )

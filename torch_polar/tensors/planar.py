@@ -13,6 +13,7 @@ from torch_polar.tensors.no_memory import NO_DATA_POINTER, NoStorage, refuse
 from torch_polar.tensors.tangent import Tangent
 
 _Self = TypeVar("_Self", bound="PlanarTensor")
+_Other = TypeVar("_Other", bound=Tensor)
 
 
 class Geometry(NamedTuple):
@@ -181,6 +182,14 @@ class PlanarTensor(Tensor):
         return object.__format__(self, spec)
 
     data_ptr = const_data_ptr = storage = refuse
+
+    def as_subclass(self, cls: type[_Other]) -> _Other:
+        if not isinstance(self, cls):
+            raise RuntimeError(
+                f"a {cls.__name__} cannot share the memory of a polar tensor: make it of "
+                "torch_polar.cart(z)"
+            )
+        return Tensor.as_subclass(self, cls)
 
     def untyped_storage(self) -> torch.UntypedStorage:
         with private.no_torch_function():
