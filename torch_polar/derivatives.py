@@ -16,14 +16,32 @@ from torch_polar.functions import cart, to_polar
 from torch_polar.kernels import pointwise
 from torch_polar.kernels.devices import has_complex, widest_float
 from torch_polar.kernels.primitive import define
-from torch_polar.tensors import PolarTensor
+from torch_polar.tensors import PlanarTensor, PolarTensor
+
+
+def _can_use_kernel(grad: Tensor, z: Tensor) -> bool:
+    is_plain = not isinstance(grad, PlanarTensor) and not private.is_batched(grad)
+    return is_plain and isinstance(z, PolarTensor) and not torch.is_grad_enabled()
+
+
+class Abs(Function):
+    """Torch's own derivative is right, but takes three passes. This one is for traced graphs."""
+
+    @staticmethod
+    def forward(ctx: Any, z: PolarTensor) -> Tensor:
+        ctx.save_for_backward(z)
+        return z.abs()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:  # type: ignore[override]
+        return pointwise.abs_backward(grad, ctx.saved_tensors[0]._planes(), dtype=grad.dtype)
 
 
 def angle_backward(grad: Tensor, z: Tensor) -> Tensor:
     if not has_complex(z.device):
         turned = to_polar(grad) * 1j
-    elif isinstance(z, PolarTensor) and not torch.is_grad_enabled() and _is_concrete(grad):
-        return pointwise.angle_backward(grad, z._planes(), dtype=grad.dtype)
+    elif _can_use_kernel(grad, z):
+        return pointwise.angle_backward(grad, z._planes(), dtype=grad.dtype)  # type: ignore[attr-defined]
     else:
         turned = torch.complex(torch.zeros_like(grad), grad)
     zero = z.abs() == 0

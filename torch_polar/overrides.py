@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torch_polar import _torch_private as private
-from torch_polar.derivatives import Angle, Product, ViewAsReal
+from torch_polar.derivatives import Abs, Angle, Product, ViewAsReal
 from torch_polar.dispatch.fallback import map_tensors, read, tensors_in
 from torch_polar.dispatch.staging import updated
 from torch_polar.exporting import record_constant
@@ -47,6 +47,12 @@ def _needs_derivative(z: object) -> bool:
 @override(torch.angle, Tensor.angle)
 def angle(input: Tensor, out: Tensor | None = None) -> Tensor:
     return Angle.apply(input) if out is None and _needs_derivative(input) else NotImplemented
+
+
+@override(torch.abs, Tensor.abs, Tensor.__abs__)
+def abs(input: Tensor, out: Tensor | None = None) -> Tensor:
+    is_traced = out is None and _needs_derivative(input) and private.is_functional(input._phase)  # type: ignore[attr-defined]
+    return Abs.apply(input) if is_traced and has_complex(input.device) else NotImplemented
 
 
 def _parts(part: int | None, input: Tensor) -> Tensor:

@@ -48,8 +48,6 @@ def isnan(z: PolarTensor) -> Tensor:
     aten.linalg_vector_norm.default,
     aten.norm.Scalar,
     aten.norm.ScalarOpt_dim,
-    aten.norm.ScalarOpt_dtype,
-    aten.norm.ScalarOpt_dim_dtype,
 )
 def of_magnitude(op: Op, z: PolarTensor, *args: Any, **kwargs: Any) -> Tensor:
     """A norm must agree with abs to the bit: the gradient of the inf-norm compares the two."""
