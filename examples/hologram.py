@@ -70,7 +70,7 @@ def plot(picture: Tensor, angle: Tensor, result: Tensor, path: Path) -> None:
         axes.set_title(title)
         axes.set_axis_off()
     path.parent.mkdir(parents=True, exist_ok=True)
-    figure.savefig(path, dpi=100)
+    figure.savefig(path, dpi=100, bbox_inches="tight")
 
 
 def main() -> None:

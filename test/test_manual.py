@@ -1,6 +1,7 @@
 """The code in the README and the manual runs, and their links and tables are up to date."""
 
 import re
+import runpy
 
 import pytest
 from common import ROOT
@@ -30,3 +31,8 @@ def test_links_lead_somewhere(page):
 def test_the_readme_lists_every_page():
     readme = PAGES[0].read_text("utf-8")
     assert [page.name for page in PAGES[1:] if page.name not in readme] == []
+
+
+def test_the_table_of_rules_is_that_of_the_registry():
+    table = runpy.run_path(ROOT / "tools/list_rules.py")["table"]()
+    assert table in (ROOT / "docs/results.md").read_text("utf-8")

@@ -36,6 +36,7 @@ STAYS_POLAR = """
     z.index_copy(0, ROW, w[:1]); z.masked_scatter(MASK, w); z.put(INDEX[0], w[0])
 """
 TURNS_PLAIN = """
+    x * z.conj(); x.conj() / z.conj(); x.conj() * z; z * x.conj().imag * x
     z * x; x * z; z / x; x / z; x**z; r**z; 2**z; z.abs(); z.angle(); z.log(); torch.cat((z, x))
     z.isnan(); z.isinf(); z.nonzero(); z.count_nonzero(); z.count_nonzero((0,)); z.logical_not()
     z.any(); z.any(0); z.any((0, 1)); z.all(); z.all(0); z.all((0, 1)); z.norm(); z.norm(torch.inf)

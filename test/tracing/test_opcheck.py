@@ -43,6 +43,12 @@ def test_pointwise(name, device):
                 assert same_layout(a, b.stride()), layout
 
 
+@pytest.mark.parametrize("name", ["mul_plain", "plain_div"])
+def test_conjugating(name, device):
+    op = getattr(pointwise, f"{name}_conj")
+    torch.library.opcheck(op, arguments(PRIMITIVES[name], "transposed", device))
+
+
 @pytest.mark.parametrize("name", ["prod", "cumprod"])
 @pytest.mark.parametrize("dim", [0, -1])
 def test_products(name, dim, device):

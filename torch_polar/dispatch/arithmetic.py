@@ -1,5 +1,7 @@
 """Rules that compute in polar form."""
 
+from typing import TypeGuard
+
 import torch
 from torch import Tensor
 
@@ -25,11 +27,19 @@ def _is_polar(x: Operand) -> bool:
     return isinstance(x, PolarTensor | complex)
 
 
+def _is_conjugate(x: Operand) -> TypeGuard[PolarTensor]:
+    """Whether a kernel may conjugate it on the way. An exported graph has no kernels."""
+    is_lazy = isinstance(x, PolarTensor) and x.is_conj() and not x.is_neg()
+    return is_lazy and not torch.compiler.is_exporting()
+
+
 @rule(aten.mul.Tensor, aten.mul.Scalar)
 def mul(a: Operand, b: Operand) -> Tensor:
     dtype = result_dtype(a, b)
     if not isinstance(a, PolarTensor):
         a, b = b, a
+    if is_plain_complex(b) and _is_conjugate(a):
+        return pointwise.mul_plain_conj(*a._stored(), b, dtype)
     z = as_planes(a, dtype)
     if _is_polar(b):
         return _wrap(pointwise.mul(z, as_planes(b, dtype), dtype=dtype))
@@ -43,6 +53,8 @@ def div(a: Operand, b: Operand, *, rounding_mode: str | None = None) -> Tensor:
     if rounding_mode is not None:
         return NotImplemented
     dtype = result_dtype(a, b)
+    if is_plain_complex(a) and _is_conjugate(b):
+        return pointwise.plain_div_conj(a, *b._stored(), dtype)
     if is_plain_complex(a):
         return pointwise.plain_div(a, as_planes(b, dtype), dtype=dtype)
     if is_plain_complex(b):

@@ -190,6 +190,9 @@ def plain_div(a: Parts, b: Planes) -> Parts:
     return plain_div_unit.twin(a, b.magnitude, _phasor(-b.phase))
 
 
+mul_plain_conj, plain_div_conj = mul_plain.conjugating(), plain_div.conjugating()
+
+
 @Primitive
 def pow_real(z: Planes, w: Tensor) -> Planes:
     return Planes(z.magnitude**w, where(w == 0, 0, wrap(w * _visible_phase(z))))

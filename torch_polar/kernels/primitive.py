@@ -22,6 +22,7 @@ from torch_polar.kernels.devices import widest_float
 from torch_polar.kernels.loader import native
 
 LIBRARY = torch.library.Library("torch_polar", "FRAGMENT")
+_LAZY_KEYS = "Conjugate", "Negative"
 
 
 class Planes(NamedTuple):
@@ -117,10 +118,10 @@ class Primitive:
             for name, kind in self.operands.items()
         )
         returns = "(Tensor, Tensor)" if self.result in (Planes, Pair) else "Tensor"
-        signature = f"({arguments}ScalarType dtype) -> {returns}"
+        self.signature = f"({arguments}ScalarType dtype) -> {returns}"
         fake = None if fusible or not native else self._fake
-        self.op = define(self.name, signature, self.portable, fake)
-        for key in ("Conjugate", "Negative"):
+        self.op = define(self.name, self.signature, self.portable, fake)
+        for key in _LAZY_KEYS:
             LIBRARY.impl(self.name, torch.library.fallthrough_kernel, key)
 
     def __call__(self, *operands: Tensor | Planes, dtype: torch.dtype) -> Any:
@@ -129,6 +130,22 @@ class Primitive:
             tensors += operand if isinstance(operand, tuple) else (operand,)
         result = (self.portable if torch.compiler.is_exporting() else self.op)(*tensors, dtype)
         return Planes(*result) if self.result is Planes else result
+
+    def conjugating(self) -> Callable[..., Tensor]:
+        """The op with its polar operand conjugated, as derivatives use it.
+
+        Kernels read a lazily negated phase at no cost, but a traced graph would store it.
+        """
+        at = list(self.operands.values()).index(Planes) + 1
+
+        def run(*arguments: Any) -> Tensor:
+            phase = private.negated_view(arguments[at])
+            return self.op(*arguments[:at], phase, *arguments[at + 1 :])
+
+        op = define(f"{self.name}_conj", self.signature, run, self._fake)
+        for key in _LAZY_KEYS:
+            LIBRARY.impl(f"{self.name}_conj", torch.library.fallthrough_kernel, key)
+        return op
 
     def _fake(self, *arguments: Any) -> Any:
         tensors, dtype = _unpack(arguments)
@@ -147,9 +164,9 @@ class Primitive:
         def reals() -> Iterator[Tensor]:
             for tensor in tensors:
                 parts = (
-                    torch.view_as_real(tensor.resolve_conj()).unbind(-1)
+                    torch.view_as_real(tensor.resolve_conj().resolve_neg()).unbind(-1)
                     if tensor.is_complex()
-                    else [tensor]
+                    else [tensor.resolve_neg()]
                 )
                 yield from (
                     part.to(device if is_scalar(tensor) else part.device, working) for part in parts

@@ -1,0 +1,28 @@
+"""Prints the table of rules in docs/results.md, from the registry."""
+
+from collections import defaultdict
+
+from torch_polar import _torch_private as private
+from torch_polar.dispatch.registry import RULES
+
+FAMILIES = {
+    "arithmetic": "Computed in polar form",
+    "movement": "Moved plane by plane; polar",
+    "readers": "Read from the planes; plain",
+}
+
+
+def table() -> str:
+    names = defaultdict(set)
+    for op, rule in RULES.items():
+        family = getattr(rule, "func", rule).__module__.rpartition(".")[2]
+        names[FAMILIES[family]].add(private.name_of(op).lstrip("_"))
+    rows = [
+        f"| {title} | {', '.join(f'`{name}`' for name in sorted(names[title]))} |"
+        for title in FAMILIES.values()
+    ]
+    return "\n".join(["| Result | ATen ops |", "|---|---|", *rows])
+
+
+if __name__ == "__main__":
+    print(table())
