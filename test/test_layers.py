@@ -1,0 +1,42 @@
+"""Imports run one way through the package, as docs/architecture.md lays it out."""
+
+import ast
+import graphlib
+
+from common import ROOT
+
+LAYERS = """
+    _torch_private _timing conversions
+    kernels
+    tensors operands
+    dispatch
+    functions derivatives
+    overrides short_path exporting serialization
+    scan nn
+    __init__ __main__
+"""
+LEVEL = {name: n for n, line in enumerate(LAYERS.splitlines()) for name in line.split()}
+FILES = {
+    ".".join(path.relative_to(ROOT).with_suffix("").parts): path
+    for path in (ROOT / "torch_polar").rglob("*.py")
+}
+
+
+def imports(module):
+    for node in ast.walk(ast.parse(FILES[module].read_text("utf-8"))):
+        if isinstance(node, ast.ImportFrom) and node.module.startswith("torch_polar"):
+            for alias in node.names:
+                inner = f"{node.module}.{alias.name}"
+                options = inner, f"{inner}.__init__", node.module, f"{node.module}.__init__"
+                yield next(name for name in options if name in FILES)
+
+
+def test_no_module_imports_from_a_higher_layer():
+    for module in FILES:
+        for other in imports(module):
+            assert LEVEL[other.split(".")[1]] <= LEVEL[module.split(".")[1]], (module, other)
+
+
+def test_there_is_no_cycle():
+    graph = {module: set(imports(module)) for module in FILES}
+    assert set(graphlib.TopologicalSorter(graph).static_order()) == set(FILES)
