@@ -39,6 +39,11 @@ def _cart_value(z: Tensor) -> Tensor:
         return read("cart", z)
 
 
+def plain_gradient(grad: Tensor) -> Tensor:
+    """Plain, if its device can hold that."""
+    return grad if grad.is_complex() and not has_complex(grad.device) else cart(grad)
+
+
 def polar_backward(grad: Tensor, radius: Tensor, angle: Tensor) -> tuple[Tensor, Tensor]:
     if not has_complex(grad.device):
         turned = grad * cis(-angle)
@@ -93,8 +98,7 @@ class _Recast(Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        stays_polar = grad.is_complex() and not has_complex(grad.device)
-        return grad if stays_polar else cart(grad), *[None] * ctx.others
+        return plain_gradient(grad), *[None] * ctx.others
 
     @staticmethod
     def jvp(ctx: Any, tangent: Tensor, *others: Any) -> Tensor:  # type: ignore[override]

@@ -13,7 +13,7 @@ from torch_polar.derivatives import Abs, Angle, Product, ViewAsReal
 from torch_polar.dispatch.fallback import map_tensors, read, tensors_in
 from torch_polar.dispatch.staging import updated
 from torch_polar.exporting import record_constant
-from torch_polar.functions import cart, to_polar
+from torch_polar.functions import cart, plain_gradient, to_polar
 from torch_polar.kernels import shortcut
 from torch_polar.kernels.devices import has_complex
 from torch_polar.short_path import FAMILY_OF, SHORTCUTS
@@ -297,7 +297,7 @@ def module_load(tensor: Tensor, other: Tensor, assign: bool = False) -> Tensor:
 
 def _plain_gradient(gradient: Tensor | None) -> Tensor | None:
     """A polar `grad_outputs`, hook or custom backward can make that of any tensor polar."""
-    return cart(gradient) if isinstance(gradient, PlanarTensor) else gradient
+    return plain_gradient(gradient) if isinstance(gradient, PlanarTensor) else gradient
 
 
 private.convert_gradients(_plain_gradient)
