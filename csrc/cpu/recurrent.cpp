@@ -8,7 +8,6 @@
 #include <ATen/Parallel.h>
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/ops/mm.h>
-#include <ATen/ops/view_as_real.h>
 
 #include <chrono>
 #include <cstring>
@@ -75,6 +74,7 @@ class Sequence {
     initial = given_initial.contiguous();
     weight = given_weight.flatten(1);
     bias = given_bias.contiguous();
+    drives = new_tensor({0}, real);
     job.in_double = real == at::kDouble;
     job.bias = bias.const_data_ptr();
     describe_transition(transition, given_parameters);
@@ -120,14 +120,16 @@ class Sequence {
     }
   }
 
-  // The job for one chunk. `states` is contiguous, and whole.
-  Steps steps(Chunk chunk, const Tensor& states, const Tensor& drives) const {
+  // The job for one chunk, whose input is `x`. `states` is contiguous, and whole.
+  Steps steps(Chunk chunk, const Tensor& x, const Tensor& states) const {
+    // MKL is slow to clear the result of a product by itself.
+    drives.resize_({x.size(0), 2 * job.hidden}).zero_().addmm_(x, weight);
     Steps result = job;
     result.length = chunk.end - chunk.begin;
     result.starts = &starts[chunk.begin];
     result.initial =
         chunk.begin == 0 ? initial.const_data_ptr() : row(states, starts[chunk.begin - 1]);
-    result.states = row(states, starts[chunk.begin]);
+    result.states = const_cast<char*>(row(states, starts[chunk.begin]));
     result.drives = drives.mutable_data_ptr();
     return result;
   }
@@ -159,12 +161,13 @@ class Sequence {
   std::vector<int64_t> starts{0};  // The first row of each time, then the number of rows.
   c10::SmallVector<Tensor, kTransitionTensors> parameters;
   Tensor weight, bias, initial;
+  Tensor drives;  // Of the latest chunk.
   Steps job{};
 
  private:
   // Enough rows to pay for setting up W in each task.
   int64_t rows_per_chunk() const {
-    constexpr int64_t kChunkBytes = 1 << 20, kRowsPerThread = 64;
+    constexpr int64_t kChunkBytes = 1 << 19, kRowsPerThread = 64;
     return std::max(kChunkBytes / row_bytes(), kRowsPerThread * at::get_num_threads());
   }
 
@@ -221,9 +224,7 @@ std::tuple<Tensor, Tensor> recurrence(std::string_view transition, at::TensorLis
   const Tensor states = new_tensor(sequence.sizes(initial.size(1)), sequence.complex);
   const int64_t tasks = sequence.most_tasks();
   sequence.for_each_chunk(/*reversed=*/false, [&](Sequence::Chunk chunk) {
-    Tensor drives = at::view_as_real(sequence.rows(states, chunk)).flatten(1);
-    at::mm_out(drives, sequence.rows(input, chunk), sequence.weight);
-    const Steps job = sequence.steps(chunk, states, drives);
+    const Steps job = sequence.steps(chunk, sequence.rows(input, chunk), states);
     sequence.for_each_task(chunk, tasks, [&](int64_t, int64_t begin, int64_t end) {
       POLAR_BEST_LOOP(forward_steps)(job, begin, end);
     });
@@ -272,23 +273,20 @@ std::vector<Tensor> recurrence_backward(const std::optional<Tensor>& grad_states
   const Tensor carry =
       grad_last ? grad_last->clone(at::MemoryFormat::Contiguous) : zeros_like(initial);
   const Tensor grad_input = of_input ? new_tensor(input.sizes(), sequence.real) : Tensor();
-  Tensor drives = new_tensor({0}, sequence.real);
 
   sequence.for_each_chunk(/*reversed=*/true, [&](Sequence::Chunk chunk) {
     const Tensor x = sequence.rows(input, chunk);
     const Tensor given = grad_states ? sequence.rows(*grad_states, chunk) : Tensor();
-    drives.resize_({x.size(0), 2 * hidden});
-    at::mm_out(drives, x, sequence.weight);
-    Steps job = sequence.steps(chunk, states, drives);
+    Steps job = sequence.steps(chunk, x, states);
     job.grad_states = grad_states ? given.const_data_ptr() : nullptr;
     job.carry = carry.mutable_data_ptr();
     sequence.for_each_task(chunk, tasks, [&](int64_t task, int64_t begin, int64_t end) {
       POLAR_BEST_LOOP(backward_steps)(job, begin, end, targets[task]);
     });
-    grad_weight.flatten(1).addmm_(x.t(), drives);
+    grad_weight.flatten(1).addmm_(x.t(), sequence.drives);
     if (!of_input) return;
     Tensor grad_x = sequence.rows(grad_input, chunk);
-    at::mm_out(grad_x, drives, sequence.weight.t());
+    at::mm_out(grad_x, sequence.drives, sequence.weight.t());
   });
 
   std::vector<Tensor> gradients;

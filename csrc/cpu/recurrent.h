@@ -39,9 +39,8 @@ struct Steps {
   std::array<const void*, kTransitionTensors> parameters;
   const void* bias;
   const void* initial;  // (batch, hidden)
-  const void* states;   // (rows, hidden)
-  // Like `states`. Forward turns them into the states, backward into their own gradients.
-  void* drives;
+  void* states;         // (rows, hidden). Forward writes them.
+  void* drives;         // Like `states`. Backward turns them into their own gradients.
 
   // For backward only.
   const void* grad_states;  // Like `drives`, or null.

@@ -61,20 +61,13 @@ constexpr int64_t vectors_for(int64_t units) {
   return (units + 2 * kLanes<T> - 1) / (2 * kLanes<T>)*2;
 }
 
-// How many of `units` numbers fall in vector j.
-template <class T>
-POLAR_INLINE int64_t units_in(int64_t j, int64_t units) {
-  const int64_t left = units - j * kLanes<T>;
-  return left < kLanes<T> ? left : kLanes<T>;
-}
-
 // An array of vectors that starts as zeros. Its numbers can also be reached one by one, as slots.
 template <class Vector, class T>
 class Buffer {
  public:
   static constexpr int64_t kParts = sizeof(Vector) / sizeof(Lanes<T>);
 
-  explicit Buffer(int64_t vectors = 0) : vectors_(vectors, Zeroed{}) {}
+  C10_NOINLINE explicit Buffer(int64_t vectors) : vectors_(vectors, Zeroed{}) {}
   POLAR_INLINE Vector* data() { return reinterpret_cast<Vector*>(vectors_.data()); }
   POLAR_INLINE const Vector* data() const { return const_cast<Buffer*>(this)->data(); }
 
@@ -98,9 +91,34 @@ using Reals = Buffer<Lanes<T>, T>;
 template <class T>
 using State = Buffer<Complex<T>, T>;
 
+// Which unit each slot holds, or -1 for padding.
+using Layout = std::vector<int64_t>;
+
+template <class T>
+Layout natural_layout(int64_t hidden) {
+  Layout layout(vectors_for<T>(hidden) * kLanes<T>, -1);
+  for (int64_t unit = 0; unit < hidden; ++unit) layout[unit] = unit;
+  return layout;
+}
+
+// Calls visit(slot, unit) for each slot that holds a unit.
+template <class Visit>
+void for_each_unit(const Layout& layout, Visit visit) {
+  for (size_t slot = 0; slot < layout.size(); ++slot) {
+    if (layout[slot] >= 0) visit(slot, layout[slot]);
+  }
+}
+
+// Which slot holds each unit.
+inline Layout slots_of(const Layout& layout) {
+  Layout slots(layout.size());
+  for_each_unit(layout, [&](int64_t slot, int64_t unit) { slots[unit] = slot; });
+  return slots;
+}
+
 // Replaces each angle in `z`, which stands in the real part, with `scale` times its phasor.
 template <class T>
-void angles_to_phasors(Complex<T>* z, int64_t vectors, double scale = 1) {
+C10_NOINLINE void angles_to_phasors(Complex<T>* z, int64_t vectors, double scale = 1) {
   for (int64_t j = 0; j < vectors; ++j) {
     z[j] = Lanes<T>(scale) * math::phasor(math::phase_of(z[j].real));
   }
@@ -127,23 +145,6 @@ POLAR_INLINE void unzip(Vector<T>& a, Vector<T>& b) {
   a = even, b = odd;
 }
 
-template <class T>
-POLAR_INLINE Vector<T> gather(const T* from, const int32_t* offsets) {
-  using Raw = typename Vector<T>::Raw;
-  const auto* wide = reinterpret_cast<const __m256i*>(offsets);
-#ifdef CPU_CAPABILITY_AVX512
-  if constexpr (sizeof(T) == 4)
-    return Raw(_mm512_i32gather_ps(_mm512_loadu_si512(offsets), from, 4));
-  else
-    return Raw(_mm512_i32gather_pd(_mm256_loadu_si256(wide), from, 8));
-#else
-  if constexpr (sizeof(T) == 4)
-    return Raw(_mm256_i32gather_ps(from, _mm256_loadu_si256(wide), 4));
-  else
-    return Raw(_mm256_i32gather_pd(from, _mm_loadu_si128((const __m128i*)offsets), 8));
-#endif
-}
-
 #else
 
 template <class T>
@@ -151,11 +152,6 @@ POLAR_INLINE void zip(T&, T&) {}
 
 template <class T>
 POLAR_INLINE void unzip(T&, T&) {}
-
-template <class T>
-POLAR_INLINE T gather(const T* from, const int32_t* offsets) {
-  return from[*offsets];
-}
 
 #endif
 

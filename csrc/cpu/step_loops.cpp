@@ -35,11 +35,19 @@ struct Rows {
     if (rest > 0) visit(whole, 2 * whole * kLanes<T>, rest);
   }
 
+  // Rows are used in bursts, far apart in time, which the hardware does not foresee.
+  POLAR_INLINE void prefetch_next_row(const T* vector) const {
+    constexpr int64_t kPerLine = 64 / sizeof(T);
+    for (int64_t i = 0; i < 2 * kLanes<T>; i += kPerLine) {
+      __builtin_prefetch(vector + 2 * hidden + i);
+    }
+  }
+
   POLAR_INLINE void clear_padding(Complex<T>* state) const {
     state[vectors_for<T>(hidden) - 1] = broadcast<T>(0);
   }
 
-  void read(const T* from, Complex<T>* state) const {
+  C10_NOINLINE void read(const T* from, Complex<T>* state) const {
     clear_padding(state);
     for_each_vector([=](int64_t j, int64_t i, int64_t count)
                         C10_ALWAYS_INLINE_ATTRIBUTE { state[j] = load_complex(from + i, count); });
@@ -62,10 +70,12 @@ void run_forward(const Steps& job, int64_t begin, int64_t end) {
     for (int64_t row = begin; row < rows.end_at(time, end); ++row) {
       rows.read(rows.before(job, time, row), h);
       transition.forward(h);
-      T* drive = rows.at(job.drives, time, row);
+      const T* drive = rows.at(job.drives, time, row);
+      T* next = rows.at(job.states, time, row);
       rows.for_each_vector([=](int64_t j, int64_t i, int64_t count) C10_ALWAYS_INLINE_ATTRIBUTE {
+        rows.prefetch_next_row(next + i);
         const Complex<T> z = h[j] + load_complex(drive + i, count);
-        store_complex<T>(drive + i, math::plain_modrelu(z, load(bias + i / 2, count)), count);
+        store_complex<T>(next + i, math::plain_modrelu(z, load(bias + i / 2, count)), count);
       });
     }
   }
@@ -86,12 +96,15 @@ void run_backward(const Steps& job, int64_t begin, int64_t end, const StepGradie
   for (int64_t row = begin; row < end; ++row) rows.read(rows.at(job.carry, 0, row), carry_of(row));
   for (int64_t time = job.length - 1; time >= 0; --time) {
     for (int64_t row = begin; row < rows.end_at(time, end); ++row) {
-      rows.read(rows.before(job, time, row), h);
+      const T* before = rows.before(job, time, row);
+      rows.read(before, h);
       transition.forward(h);
       Complex<T>* grad = carry_of(row);
       T* drive = rows.at(job.drives, time, row);
       const T* given = job.grad_states ? rows.at(job.grad_states, time, row) : nullptr;
       rows.for_each_vector([=](int64_t j, int64_t i, int64_t count) C10_ALWAYS_INLINE_ATTRIBUTE {
+        rows.prefetch_next_row(before + i);
+        if (given) rows.prefetch_next_row(given + i);
         const auto [of_z, of_bias] = math::modrelu_gradients(
             given ? grad[j] + load_complex(given + i, count) : grad[j],
             h[j] + load_complex(drive + i, count), load(bias + i / 2, count));

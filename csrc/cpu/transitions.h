@@ -6,35 +6,19 @@
 //   add_gradients(to)  hands those sums over.
 #pragma once
 
+#include <cstring>
+
 #include "cpu/fourier.h"
 #include "cpu/recurrent.h"
 
 namespace torch_polar::cpu::CPU_CAPABILITY {
 namespace {
 
-// Which unit each slot holds, or -1 for padding.
-using Layout = std::vector<int64_t>;
-
-template <class T>
-Layout natural_layout(int64_t hidden) {
-  Layout layout(vectors_for<T>(hidden) * kLanes<T>, -1);
-  for (int64_t unit = 0; unit < hidden; ++unit) layout[unit] = unit;
-  return layout;
-}
-
-// Calls visit(slot, unit) for each slot that holds a unit.
-template <class Visit>
-void for_each_unit(const Layout& layout, Visit visit) {
-  for (size_t slot = 0; slot < layout.size(); ++slot) {
-    if (layout[slot] >= 0) visit(slot, layout[slot]);
-  }
-}
-
 // Multiplies by scale * exp(i angles).
 template <class T>
 class Diagonal {
  public:
-  Diagonal(const T* angles, const Layout& layout, double scale = 1)
+  C10_NOINLINE Diagonal(const T* angles, const Layout& layout, double scale = 1)
       : phasors_(layout.size() / kLanes<T>), grad_(layout.size() / kLanes<T>) {
     for_each_unit(layout, [&](int64_t slot, int64_t unit) { phasors_.real(slot) = angles[unit]; });
     angles_to_phasors<T>(phasors_.data(), layout.size() / kLanes<T>, scale);
@@ -66,7 +50,8 @@ class Diagonal {
 template <class T>
 class ReflectAndTurn {
  public:
-  ReflectAndTurn(const T* v, Layout v_layout, const T* angles, Layout layout, double scale)
+  C10_NOINLINE ReflectAndTurn(const T* v, Layout v_layout, const T* angles, Layout layout,
+                              double scale)
       : vectors_(layout.size() / kLanes<T>),
         v_layout_(std::move(v_layout)),
         layout_(std::move(layout)),
@@ -86,7 +71,7 @@ class ReflectAndTurn {
   // Where forward() expects x, and keeps it for backward().
   Complex<T>* input() { return x_.data(); }
 
-  void forward(Complex<T>* y) {
+  C10_NOINLINE void forward(Complex<T>* y) {
     const auto diagonal = diagonal_.view();
     const Complex<T>*v = v_.data(), *x = x_.data();
     const Complex<T> alpha = alpha_ = project([x](int64_t j) { return x[j]; });
@@ -95,7 +80,7 @@ class ReflectAndTurn {
     }
   }
 
-  void backward(const Complex<T>* y, Complex<T>* grad) {
+  C10_NOINLINE void backward(const Complex<T>* y, Complex<T>* grad) {
     const auto diagonal = diagonal_.view();
     const Complex<T>*v = v_.data(), *x = x_.data();
     Complex<T>* grad_v = grad_v_.data();
@@ -119,16 +104,17 @@ class ReflectAndTurn {
   }
 
  private:
-  // 2 (v* x) / |v|^2, in two sums that do not wait for each other.
+  // 2 (v* x) / |v|^2, in sums that do not wait for each other.
   template <class Element>
   POLAR_INLINE Complex<T> project(Element x) const {
     const Complex<T>* v = v_.data();
-    Complex<T> even = broadcast<T>(0), odd = even;
-    for (int64_t j = 0, vectors = vectors_; j < vectors; j += 2) {
-      even = mad(conj(v[j]), x(j), even);
-      odd = mad(conj(v[j + 1]), x(j + 1), odd);
+    Complex<T> by_real = broadcast<T>(0), by_imag = by_real;
+    for (int64_t j = 0, vectors = vectors_; j < vectors; ++j) {
+      const Complex<T> term = x(j);
+      by_real = mad(v[j].real, term, by_real), by_imag = mad(v[j].imag, term, by_imag);
     }
-    return Lanes<T>(factor_) * sum_of_lanes<T>(even + odd);
+    const Complex<T> sum{by_real.real + by_imag.imag, by_real.imag - by_imag.real};
+    return Lanes<T>(factor_) * sum_of_lanes<T>(sum);
   }
 
   int64_t vectors_;
@@ -149,23 +135,23 @@ class Unitary {
                 static_cast<const T*>(job.parameters[1]),
                 static_cast<const int64_t*>(job.parameters[2])) {}
 
-  void forward(Complex<T>* h) {
+  C10_NOINLINE void forward(Complex<T>* h) {
     const auto first = first_.view();
     Complex<T>* turned = turned_.data();
     for (int64_t j = 0, vectors = vectors_; j < vectors; ++j) turned[j] = first.forward(j, h[j]);
-    fourier_->template transform<false>(turned, h, scratch_.data());
-    permute(h, second_.input(), sources_);
+    fourier_->forward(turned, h, scratch_.data());
+    permute(h, second_.input(), sources_.data());
     second_.forward(spectrum_.data());
-    fourier_->template transform<true>(spectrum_.data(), third_.input(), scratch_.data());
+    fourier_->inverse(spectrum_.data(), third_.input(), scratch_.data());
     third_.forward(h);
   }
 
   void backward(Complex<T>* y, Complex<T>* grad) {
     third_.backward(y, grad);
-    fourier_->template transform<false>(grad, grad, scratch_.data());
+    fourier_->forward(grad, grad, scratch_.data());
     second_.backward(spectrum_.data(), grad);
-    permute(grad, y, destinations_);
-    fourier_->template transform<true>(y, grad, scratch_.data());
+    permute(grad, y, destinations_.data());
+    fourier_->inverse(y, grad, scratch_.data());
     const auto first = first_.view();
     const Complex<T>* turned = turned_.data();
     for (int64_t j = 0, vectors = vectors_; j < vectors; ++j) {
@@ -181,44 +167,47 @@ class Unitary {
   }
 
  private:
-  Unitary(int64_t n, const T* angles, const T* reflections, const int64_t* permutation)
+  C10_NOINLINE Unitary(int64_t n, const T* angles, const T* reflections, const int64_t* permutation)
       : hidden_(n),
         vectors_(vectors_for<T>(n)),
         fourier_(Fourier<T>::of_size(n)),
         natural_(natural_layout<T>(n)),
         first_(angles, natural_),
-        second_(reflections, spectral_layout(permutation), angles + n, spectral_layout(), 1.0 / n),
+        second_(reflections, permuted(fourier_->frequencies(), permutation), angles + n,
+                fourier_->frequencies(), 1.0 / n),
         third_(reflections + 2 * n, natural_, angles + 2 * n, natural_, 1),
         turned_(vectors_),
         spectrum_(vectors_),
         scratch_(fourier_->scratch_vectors()),
+        interleaved_(2 * vectors_),
         sources_(natural_.size()),
         destinations_(natural_.size()) {
-    std::vector<int64_t> slot_of(n);
-    for_each_unit(spectral_layout(), [&](int64_t slot, int64_t unit) { slot_of[unit] = slot; });
-    for (size_t slot = 0; slot < natural_.size(); ++slot) {
-      const int64_t unit = fourier_->frequency_in(slot);
-      const int64_t source = unit < 0 ? slot : slot_of[permutation[unit]];
-      sources_[slot] = State<T>::offset(source);
-      destinations_[source] = State<T>::offset(slot);
+    const Layout &frequencies = fourier_->frequencies(), slots = slots_of(frequencies);
+    for (size_t slot = 0; slot < frequencies.size(); ++slot) {
+      const int64_t source = frequencies[slot] < 0 ? slot : slots[permutation[frequencies[slot]]];
+      sources_[slot] = source;
+      destinations_[source] = slot;
     }
   }
 
-  Layout spectral_layout(const int64_t* permutation = nullptr) const {
-    Layout layout(natural_.size());
-    for (size_t slot = 0; slot < layout.size(); ++slot) {
-      const int64_t unit = fourier_->frequency_in(slot);
-      layout[slot] = permutation && unit >= 0 ? permutation[unit] : unit;
-    }
+  static Layout permuted(Layout layout, const int64_t* permutation) {
+    for_each_unit(layout, [&](int64_t slot, int64_t unit) { layout[slot] = permutation[unit]; });
     return layout;
   }
 
-  void permute(const Complex<T>* from, Complex<T>* to, const std::vector<int32_t>& offsets) const {
-    const T* real = reinterpret_cast<const T*>(from);
-    const int32_t* offset = offsets.data();
-    for (int64_t j = 0, vectors = vectors_; j < vectors; ++j, offset += kLanes<T>) {
-      to[j] = {gather(real, offset), gather(real + kLanes<T>, offset)};
+  // Copies whole complex numbers one by one, which is faster than gathering their parts.
+  C10_NOINLINE void permute(const Complex<T>* from, Complex<T>* to, const int32_t* sources) {
+    constexpr int64_t kStep = 2 * kLanes<T>;
+    const int64_t vectors = vectors_;
+    T *before = &interleaved_.real(0), *after = before + vectors * kStep;
+    for (int64_t j = 0; j < vectors; ++j) store_complex<T>(before + j * kStep, from[j]);
+    for (int64_t j = 0; j < vectors; ++j) {
+#pragma GCC unroll 16
+      for (int64_t lane = 0; lane < kLanes<T>; ++lane) {
+        std::memcpy(after + j * kStep + 2 * lane, before + 2 * int64_t{*sources++}, 2 * sizeof(T));
+      }
     }
+    for (int64_t j = 0; j < vectors; ++j) to[j] = load_complex(after + j * kStep);
   }
 
   int64_t hidden_, vectors_;
@@ -226,7 +215,7 @@ class Unitary {
   Layout natural_;
   Diagonal<T> first_;
   ReflectAndTurn<T> second_, third_;
-  State<T> turned_, spectrum_, scratch_;
+  State<T> turned_, spectrum_, scratch_, interleaved_;
   std::vector<int32_t> sources_, destinations_;
 };
 
@@ -238,7 +227,7 @@ class Unitary {
 template <class T>
 class Rotations {
  public:
-  explicit Rotations(const Steps& job)
+  C10_NOINLINE explicit Rotations(const Steps& job)
       : hidden_(job.hidden),
         layers_(job.layers),
         pairs_(vectors_for<T>(job.hidden) / 2),
@@ -258,7 +247,7 @@ class Rotations {
     angles_to_phasors<T>(phis_.data(), layers_ * pairs_);
   }
 
-  void forward(Complex<T>* h) {
+  C10_NOINLINE void forward(Complex<T>* h) {
     const int64_t pairs = pairs_;
     const Halves x = split(state_, [h](int64_t j) { return h[j]; });
     for (int64_t layer = 0; layer < layers_; ++layer) {

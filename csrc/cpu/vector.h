@@ -18,6 +18,7 @@ namespace torch_polar::cpu::CPU_CAPABILITY {
 template <class T>
 struct Vector {
   using Raw = at::vec::Vectorized<T>;
+  using Register [[gnu::vector_size(sizeof(Raw))]] = T;
   Raw raw;
 
   Vector() = default;
@@ -82,7 +83,8 @@ struct Vector {
   friend POLAR_INLINE V operator-(V a, V b) { return a.raw - b.raw; }
   friend POLAR_INLINE V operator*(V a, V b) { return a.raw * b.raw; }
   friend POLAR_INLINE V operator/(V a, V b) { return a.raw / b.raw; }
-  friend POLAR_INLINE V operator-(V x) { return x.raw.neg(); }
+  // Unlike Vectorized's exclusive or, this negation folds into a fused multiply-add.
+  friend POLAR_INLINE V operator-(V x) { return Raw(-Register(x.raw)); }
   friend POLAR_INLINE V abs(V x) { return x.raw.abs(); }
   friend POLAR_INLINE V nearest(V x) { return x.raw.round(); }
   friend POLAR_INLINE V sqrt(V x) { return x.raw.sqrt(); }
