@@ -83,6 +83,22 @@ def layers(kind: Callable[..., Any], batch: int, hidden: int) -> dict[str, Call]
     return against_plain(*problem(kind, batch, hidden))
 
 
+def deep(capacity: int, batch: int, hidden: int) -> dict[str, Call]:
+    """The structured loop keeps every layer at every step: gigabytes, and several times slower."""
+    layer, x = problem(partial(tp.nn.EUNN, capacity=capacity), batch, hidden)
+    return against_plain(layer, x, dense=partial(plain_layer, layer, x, dense=True))
+
+
+def longer(kind: Callable[..., Any], length: int) -> dict[str, Call]:
+    """Beside as many steps in sequences of 100: linear time makes the ratio 1."""
+    layer, x = kind(INPUTS, 128), torch.randn(length, 20, INPUTS)
+    short = training_step(lambda: layer(x[:100])[0], [*layer.parameters()])
+    return {
+        "ours": training_step(lambda: layer(x)[0], [*layer.parameters()]),
+        "in pieces": lambda: [short() for _ in range(length // 100)],
+    }
+
+
 def compiled(kind: Callable[..., Any], batch: int, hidden: int) -> dict[str, Call]:
     layer, x = problem(kind, batch, hidden)
     torch.compiler.reset()
@@ -157,9 +173,12 @@ def cases() -> Iterator[Case]:
             yield Case(f"{cell.__name__} {size}", 1, partial(cells, kind, cell, *size))
         for size in main:
             yield Case(f"compiled, {kind.__name__} {size}", 1, partial(compiled, kind, *size))
-    for capacity, batch in ((8, 128), (32, 128), (128, 20), (128, 128), (128, 1024)):
-        deep = partial(layers, partial(tp.nn.EUNN, capacity=capacity), batch, 128)
-        yield Case(f"capacity {capacity}, EUNN {batch, 128}", 1, deep)
+    for capacity, batch in ((8, 128), (32, 128), (128, 20), (128, 128), (128, 512)):
+        name = f"capacity {capacity}, EUNN {batch, 128}"
+        yield Case(name, 1, partial(deep, capacity, batch, 128))
+    for layer in (tp.nn.UnitaryRNN, tp.nn.EUNN, tp.nn.LRU):
+        for length in (1000, 10_000):
+            yield Case(f"length {length}, {layer.__name__}", 0, partial(longer, layer, length))
     for size in main:
         yield Case(f"complextorch {size}", 1, partial(complextorch, *size))
     for shape, dim, width in [
@@ -180,7 +199,7 @@ def main() -> None:
     parser.add_argument(
         "names",
         nargs="*",
-        default=["UnitaryRNN", "EUNN", "capacity", "linear_scan", "modrelu"],
+        default=["UnitaryRNN", "EUNN", "capacity", "length", "linear_scan", "modrelu"],
         help="time the cases whose names start so; 'compiled' and 'complextorch' run only if named",
     )
     parser.add_argument("--threads", type=int, default=1)
@@ -197,7 +216,7 @@ def main() -> None:
         ours, *peers = seconds_per_call([*forms.values()], options.rounds)
         gain = min(peers) / ours
         times = ", ".join(f"{n} {1e3 * s:.4g}" for n, s in zip([*forms][1:], peers, strict=True))
-        target = f"{case.target}x" + " missed" * (gain < case.target)
+        target = f"{case.target}x" + " missed" * (gain < case.target) if case.target else ""
         print(f"| {case.name} | {1e3 * ours:.3g} | {times} | {gain:.1f}x | {target} |", flush=True)
 
 

@@ -12,7 +12,8 @@ namespace torch_polar {
 
 struct ScanLines {
   c10::SmallVector<at::Tensor, 3> outputs;
-  at::TensorIterator starts;  // Of the lines, in the order in which the pass names its tensors.
+  // Of the lines, in the order in which the pass names its tensors. Its for_each() is not const.
+  mutable at::TensorIterator starts;
   int64_t length;
   std::array<int64_t, math::kMaxScanTensors> steps;  // Along a line, in bytes.
 };
@@ -55,18 +56,23 @@ inline ScanLines scan_lines(c10::SmallVector<at::Tensor, 3> outputs, at::TensorL
 
 }  // namespace detail
 
-// For math::ScanForward.
-inline ScanLines scan_forward_lines(const at::Tensor& a, const at::Tensor& b,
-                                    const at::Tensor& initial, int64_t dim) {
+// The ops, given a device's way to run math::ScanForward or math::ScanBackward.
+template <void (*run)(const ScanLines&)>
+at::Tensor scan(const at::Tensor& a, const at::Tensor& b, const at::Tensor& initial, int64_t dim) {
   const at::Tensor inputs[] = {a, b, initial};
   detail::check_scan(b, inputs, dim);
-  return detail::scan_lines({at::empty(b.sizes(), b.options())}, inputs, b.sizes(), dim);
+  const at::Tensor states = at::empty(b.sizes(), b.options());
+  run(detail::scan_lines({states}, inputs, b.sizes(), dim));
+  return states;
 }
 
-// For math::ScanBackward. The gradients are summed along `dim` only, where their tensor has size 1.
-inline ScanLines scan_backward_lines(const at::Tensor& grad, const at::Tensor& a,
-                                     const at::Tensor& states, const at::Tensor& initial,
-                                     int64_t dim) {
+// The gradients are summed along `dim` only, where their tensor has size 1.
+template <void (*run)(const ScanLines&)>
+std::tuple<at::Tensor, at::Tensor, at::Tensor> scan_backward(const at::Tensor& grad,
+                                                             const at::Tensor& a,
+                                                             const at::Tensor& states,
+                                                             const at::Tensor& initial,
+                                                             int64_t dim) {
   const at::Tensor inputs[] = {grad, a, states, initial};
   detail::check_scan(states, inputs, dim);
   const auto gradient_of = [&](const at::Tensor& tensor) {
@@ -74,8 +80,10 @@ inline ScanLines scan_backward_lines(const at::Tensor& grad, const at::Tensor& a
     sizes[dim] = tensor.size(dim);
     return at::empty(sizes, states.options());
   };
-  return detail::scan_lines({gradient_of(a), gradient_of(states), gradient_of(initial)}, inputs,
-                            states.sizes(), dim);
+  const ScanLines lines = detail::scan_lines(
+      {gradient_of(a), gradient_of(states), gradient_of(initial)}, inputs, states.sizes(), dim);
+  run(lines);
+  return {lines.outputs[0], lines.outputs[1], lines.outputs[2]};
 }
 
 }  // namespace torch_polar

@@ -23,7 +23,11 @@ from torch_polar.kernels import build
 # CUDA's sin and cos reduce a huge angle in a local array, which ordinary angles never touch.
 SINE_STACK_BYTES = 40
 # These are whole time loops, not primitives. On a GPU their twins launch the primitives of a step.
-LOOPS = ("torch_polar::recurrence", "torch_polar::recurrence_backward")
+LOOPS = [
+    f"torch_polar::{name}{suffix}"
+    for name in ("recurrence", "dense_recurrence")
+    for suffix in ("", "_backward")
+]
 
 
 class Kernel(NamedTuple):

@@ -1,7 +1,7 @@
-// The recurrence h' = modrelu(W h + V x, bias) over a whole sequence, and its gradients.
+// The recurrent ops: the linear scan, and h' = modrelu(W h + V x, bias) over a whole sequence.
 //
-// Time is cut into chunks that fit the cache. In each, one matrix product gives the drives V x, and
-// then the threads share out the batch. Backward finds the drives again instead of keeping them.
+// The latter cuts time into chunks that fit the cache. In each, one matrix product gives the drives
+// V x, and then the threads share out the batch. Backward finds the drives again.
 #include "cpu/recurrent.h"
 
 #include <ATen/EmptyTensor.h>
@@ -14,6 +14,7 @@
 
 #include "cpu/memory.h"
 #include "interrupt.h"
+#include "scan.h"
 
 namespace torch_polar::cpu {
 namespace {
@@ -301,9 +302,23 @@ std::vector<Tensor> recurrence_backward(const std::optional<Tensor>& grad_states
   return gradients;
 }
 
+template <bool kBackward>
+void run_scan(const ScanLines& lines) {
+  for (const Tensor& output : lines.outputs) {
+    advise_huge_pages(output.mutable_data_ptr(), output.nbytes());
+  }
+  const Scan job{kBackward, lines.starts.dtype() == at::kComplexDouble, lines.length, lines.steps};
+  const auto loop = POLAR_BEST_LOOP(scan_loop);
+  lines.starts.for_each([&](char** data, const int64_t* strides, int64_t columns,
+                            int64_t rows) { loop(job, data, strides, columns, rows); },
+                        std::max<int64_t>(at::internal::GRAIN_SIZE / lines.length, 16));
+}
+
 }  // namespace
 
 TORCH_LIBRARY_IMPL(torch_polar, CPU, library) {
+  library.impl("scan", scan<run_scan<false>>);
+  library.impl("scan_backward", scan_backward<run_scan<true>>);
   library.impl("recurrence", recurrence);
   library.impl("recurrence_backward", recurrence_backward);
 }

@@ -1,11 +1,24 @@
 // The linear scan: a line in each vector lane where lines lie side by side, else line by line.
 #include <algorithm>
+#include <vector>
 
 #include "cpu/recurrent.h"
 #include "cpu/vector.h"
 
 namespace torch_polar::cpu::CPU_CAPABILITY {
 namespace {
+
+template <template <class> class Pass, class T>
+POLAR_INLINE void scan_line(char* const* starts, const int64_t* steps, int64_t length) {
+  Pass<T> pass;
+  math::ScanCursor<T> at{starts, steps, 0};
+  pass.start(at);
+  for (int64_t i = 0; i < length; ++i) {
+    at.time = Pass<T>::kReversed ? length - 1 - i : i;
+    pass.step(at, at.time == 0);
+  }
+  pass.finish(at);
+}
 
 // As math::ScanCursor, for `count` neighbouring lines. A stride is 0 or one element.
 template <class T>
@@ -26,19 +39,19 @@ struct LanesCursor {
 };
 
 // The lines that advance together. Time is the outer loop so that memory is read in order, and
-// this many keep their states in the L1 cache.
-constexpr int64_t kBlock = 1024;
+// this many keep their states in the L2 cache.
+constexpr int64_t kBlock = 8192;
 
 template <template <class> class Pass, class T>
 void scan_block(const Scan& job, char* const* data, const int64_t* strides, int64_t columns,
                 int64_t rows) {
-  using LanesPass = Pass<Lanes<T>>;
+  struct LanesPass : Pass<Lanes<T>> {};  // A local type keeps the code of its vector local too.
   constexpr int kCount = LanesPass::kTensors;
-  LanesPass passes[kBlock / kLanes<T>];
+  std::vector<LanesPass> passes(rows * ((columns + kLanes<T> - 1) / kLanes<T>));
   const Scan local = job;
   for (int64_t i = 0; i < local.length; ++i) {
     const int64_t time = LanesPass::kReversed ? local.length - 1 - i : i;
-    LanesPass* pass = passes;
+    LanesPass* pass = passes.data();
     for (int64_t row = 0; row < rows; ++row) {
       char* starts[kCount];
       for (int k = 0; k < kCount; ++k) starts[k] = data[k] + row * strides[kCount + k];
@@ -75,7 +88,7 @@ void scan_lines(const Scan& job, char* const* data, const int64_t* strides, int6
         scan_block<Pass, T>(job, starts, strides, std::min(width, columns - column),
                             std::min(height, rows - row));
       } else {
-        math::scan_line<Pass, T>(starts, job.steps.data(), job.length);
+        scan_line<Pass, T>(starts, job.steps.data(), job.length);
       }
     }
   }

@@ -25,6 +25,7 @@ POLAR_INLINE Cart<V> conj(Cart<V> z) {
 template <class V>
 struct ScanForward {
   enum { kStates, kA, kB, kInitial, kTensors };
+  static constexpr int kStepOutputs = 1;  // step() writes to this many, from the first on.
   static constexpr bool kReversed = false;
   Cart<V> state;
 
@@ -45,6 +46,7 @@ struct ScanForward {
 template <class V>
 struct ScanBackward {
   enum { kGradA, kGradB, kGradInitial, kGrad, kA, kStates, kInitial, kTensors };
+  static constexpr int kStepOutputs = 2;
   static constexpr bool kReversed = true;
   Cart<V> carry, grad_a;
 
@@ -89,18 +91,5 @@ struct ScanCursor {
     address(k, 0)[1] = z.imag;
   }
 };
-
-// Runs a pass along one line.
-template <template <class> class Pass, class T>
-POLAR_INLINE void scan_line(char* const* starts, const int64_t* steps, int64_t length) {
-  Pass<T> pass;
-  ScanCursor<T> at{starts, steps, 0};
-  pass.start(at);
-  for (int64_t i = 0; i < length; ++i) {
-    at.time = Pass<T>::kReversed ? length - 1 - i : i;
-    pass.step(at, at.time == 0);
-  }
-  pass.finish(at);
-}
 
 }  // namespace torch_polar::math

@@ -16,6 +16,7 @@ def test_kernel_tests_pass_on_the_cuda_code():
     report = run_python(
         *("-m", "pytest", "-x", "-p", "emulated_cuda", "-p", "no:cacheprovider"),
         *("test/kernels", "test/cuda/test_launches.py", "--ignore-glob=*instruction_sets.py"),
+        *("test/nn/test_scan.py", "test/nn/test_modrelu.py"),
         # Products take a workspace, and the short path is off.
         *("-k", "not allocates_nothing_but_the_result"),
         PYTHONPATH=os.pathsep.join(plugins),

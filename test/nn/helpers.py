@@ -8,12 +8,21 @@ import torch
 from torch_polar import nn
 from torch_polar.kernels import native
 
+
+class DenseRNN(nn.UnitaryRNN):
+    """Takes at any size the route that is otherwise for GPUs and large batches."""
+
+    def _prefers_dense(self, input, batch):
+        return True
+
+
 UNITARY = {
     "UnitaryRNN": nn.UnitaryRNN,
     "EUNN": nn.EUNN,
     "EUNN-3": functools.partial(nn.EUNN, capacity=3),
+    "dense": DenseRNN,
 }
-LAYERS = {"UnitaryRNN": nn.UnitaryRNN, "EUNN": nn.EUNN, "LRU": nn.LRU}
+LAYERS = {"UnitaryRNN": nn.UnitaryRNN, "EUNN": nn.EUNN, "LRU": nn.LRU, "dense": DenseRNN}
 CELLS = {"UnitaryRNNCell": nn.UnitaryRNNCell, "EUNNCell": nn.EUNNCell}
 needs_native = pytest.mark.skipif(native is None, reason="only native kernels promise this")
 

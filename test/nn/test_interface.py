@@ -10,6 +10,7 @@ from nn.helpers import (
     CELLS,
     LAYERS,
     UNITARY,
+    DenseRNN,
     assert_near,
     assert_same_function,
     every,
@@ -209,4 +210,4 @@ def saved_bytes(layer, length):
 def test_keeps_little_for_backward(kind):
     layer = kind(32, 32)
     numbers = (saved_bytes(layer, 10_000) - saved_bytes(layer, 100)) / (9900 * 4 * 32 * 8)
-    assert numbers == (1.5 if kind is nn.LRU else 1)
+    assert numbers == {nn.LRU: 1.5, DenseRNN: 2}.get(kind, 1)

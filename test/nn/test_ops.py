@@ -18,7 +18,7 @@ from torch.library import opcheck
 
 import torch_polar as tp
 from torch_polar import nn
-from torch_polar.kernels import activation, recurrence, scan
+from torch_polar.kernels import activation, dense, recurrence, scan
 
 pytestmark = pytest.mark.filterwarnings("ignore:Torchinductor does not support code generation")
 
@@ -66,6 +66,16 @@ def test_recurrence_conforms(kind, packed):
     twins = *recurrence.twin(*arguments), *recurrence._backward_twin(*backward)
     for a, e in zip((states, last, *recurrence.backward_op(*backward)), twins, strict=True):
         assert_near(a, e, 1e-13)
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_dense_recurrence_conforms(packed):
+    _, _, *others = recurrence_arguments(nn.EUNN, packed).values()
+    arguments = torch.randn(6, 6, dtype=torch.complex128).mT, *others
+    assert_conforms(dense.op, *arguments, differentiable=True)
+    states, last, sums = dense.op(*arguments)
+    grads = torch.randn_like(states), last if packed else None
+    assert_conforms(dense.backward_op, *grads, states, sums, packed, *arguments)
 
 
 def test_scan_conforms():

@@ -48,7 +48,8 @@ def test_any_broadcast_and_layout(shape, dtype, data):
 
 @pytest.mark.parametrize("varying", [False, True])
 @pytest.mark.parametrize(
-    ("shape", "dim"), [((1100, 3, 9), 0), ((4, 3, 1100), 0), ((5, 7, 301), 2), ((300, 9, 12), 1)]
+    ("shape", "dim"),
+    [((1100, 3, 9), 0), ((3, 2, 8300), 0), ((3, 700, 20), 0), ((5, 7, 301), 2), ((300, 9, 12), 1)],
 )
 def test_long_and_wide(shape, dim, varying, dtype, device):
     a_shape = [1 if d == dim and not varying else size for d, size in enumerate(shape)]

@@ -41,7 +41,7 @@ def test_matches_its_paper(kind, is_complex, dtype, device):
     assert_matches_paper(make(kind, 5, 32, dtype), 9, 3, is_complex, device)
 
 
-# Every radix, odd numbers of vectors, primes, and sizes on both sides of a vector's width.
+# Every radix, odd numbers of vectors, partly filled ones, primes, and sizes near a vector's.
 SIZES = [*range(1, 42), 48, 49, 56, 63, 64, 72, 80, 88, 97, 100, 112, 128, 150, 200, 250, 256, 512]
 
 
@@ -58,6 +58,19 @@ def test_any_shape_and_capacity(hidden, inputs, length, batch, data):
     torch.manual_seed(data.draw(st.integers(0, 99)))
     layer = make(nn.EUNN, inputs, hidden, capacity=data.draw(st.integers(1, hidden)))
     assert_matches_paper(layer, length, batch, data.draw(st.booleans()))
+
+
+@needs_native
+@pytest.mark.parametrize(
+    ("hidden", "capacity", "length", "batch", "is_dense"),
+    [(4, 2, 6, 1000, True), (4, 2, 6000, 1, False), (64, 64, 20, 50, True), (64, 2, 20, 50, False)],
+)
+def test_forms_the_matrix_where_that_pays(hidden, capacity, length, batch, is_dense):
+    layer = make(nn.EUNN, 2, hidden, capacity=capacity)
+    output = layer(torch.randn(length, batch, 2, dtype=torch.float64))[0]
+    assert ("Dense" in output.grad_fn.name()) == is_dense
+    if is_dense:
+        assert_matches_paper(layer, length, batch)
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ from torch import Tensor, where
 from torch.autograd import Function
 
 from torch_polar import _torch_private as private
-from torch_polar.kernels.fused import gradients_of, needs_twin
+from torch_polar.kernels.fused import gradients_of, is_tracing, needs_twin
 from torch_polar.kernels.primitive import LIBRARY, Parts, Planes, Primitive
 
 
@@ -91,6 +91,6 @@ LIBRARY.impl(plain_modrelu.name, _PlainModReLU.apply, "Autograd")
 
 def differentiable_modrelu(z: Tensor, bias: Tensor, dtype: torch.dtype) -> Tensor:
     """Of a plain tensor, with derivatives of every order and mode. `dtype` is a Primitive's."""
-    return (plain_modrelu.portable if private.is_transforming() else plain_modrelu.op)(
-        z, bias, dtype
-    )
+    if private.is_transforming():
+        return plain_modrelu.portable(z, bias, dtype)
+    return (plain_modrelu.op if is_tracing() else _PlainModReLU.apply)(z, bias, dtype)

@@ -23,6 +23,11 @@ def define_loop(
     return getattr(torch.ops.torch_polar, name).default
 
 
+def is_tracing() -> bool:
+    """Whether to call an op, for a graph to record, rather than straight its autograd Function."""
+    return torch.compiler.is_compiling() or torch.jit.is_tracing()
+
+
 def needs_twin(*grads: Tensor | None) -> bool:
     """In a backward pass: whether it is itself being differentiated, or batched."""
     if torch.compiler.is_dynamo_compiling():

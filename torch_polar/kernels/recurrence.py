@@ -17,10 +17,14 @@ from torch import Tensor
 
 from torch_polar import _torch_private as private
 from torch_polar.kernels.activation import differentiable_modrelu
-from torch_polar.kernels.fused import define_loop, gradients_of, needs_twin
+from torch_polar.kernels.fused import define_loop, gradients_of, is_tracing, needs_twin
 from torch_polar.kernels.loader import native
 from torch_polar.kernels.primitive import LIBRARY
 from torch_polar.kernels.transitions import TRANSITIONS
+
+
+def by_time(tensor: Tensor, batch_sizes: Tensor | None) -> Sequence[Tensor]:
+    return tensor.unbind() if batch_sizes is None else tensor.split(batch_sizes.tolist())
 
 
 def twin(
@@ -35,7 +39,7 @@ def twin(
     apply = TRANSITIONS[transition](*parameters)
     drives = torch.complex(input @ weight[..., 0], input @ weight[..., 1])
     h, states, ended = initial, [], []
-    for drive in drives.unbind() if batch_sizes is None else drives.split(batch_sizes.tolist()):
+    for drive in by_time(drives, batch_sizes):
         if len(drive) < len(h):
             h, done = h.split((len(drive), len(h) - len(drive)))
             ended.append(done)
@@ -45,14 +49,13 @@ def twin(
     return join(states).contiguous(), torch.cat((h, *reversed(ended))).contiguous()
 
 
-def _fake(*arguments: Any) -> tuple[Tensor, Tensor]:
+def fake(*arguments: Any) -> tuple[Tensor, Tensor]:
     *_, input, initial, _ = arguments
-    return initial.new_empty((*input.shape[:-1], initial.shape[1])), initial.new_empty(
-        initial.shape
-    )
+    states = initial.new_empty((*input.shape[:-1], initial.shape[1]))
+    return states, initial.new_empty(initial.shape)
 
 
-def _twin_gradients(
+def twin_gradients(
     grads: Sequence[Tensor | None], wanted: Sequence[bool], *arguments: Any
 ) -> list[Tensor | None]:
     """Of the parameters of W, then of weight, bias, input and initial."""
@@ -75,7 +78,7 @@ def _backward_twin(
 ) -> list[Tensor]:
     with private.autograd_enabled(), torch.no_grad():
         wanted = _returned(of_input, arguments[1])
-        gradients = _twin_gradients((grad_states, grad_last), wanted, *arguments)
+        gradients = twin_gradients((grad_states, grad_last), wanted, *arguments)
     return [g.clone(memory_format=torch.contiguous_format) for g in gradients if g is not None]
 
 
@@ -85,11 +88,9 @@ def _backward_fake(*arguments: Any) -> list[Tensor]:
     return [x.new_empty(x.shape) for x, returned in tensors if returned]
 
 
-_ARGUMENTS = (
-    "str transition, Tensor[] parameters, Tensor weight, Tensor bias, Tensor input, "
-    "Tensor initial, Tensor? batch_sizes"
-)
-op = define_loop("recurrence", f"({_ARGUMENTS}) -> (Tensor, Tensor)", twin, _fake)
+SEQUENCE_ARGUMENTS = "Tensor weight, Tensor bias, Tensor input, Tensor initial, Tensor? batch_sizes"
+_ARGUMENTS = f"str transition, Tensor[] parameters, {SEQUENCE_ARGUMENTS}"
+op = define_loop("recurrence", f"({_ARGUMENTS}) -> (Tensor, Tensor)", twin, fake)
 backward_op = define_loop(
     "recurrence_backward",
     "(Tensor? grad_states, Tensor? grad_last, Tensor states, bool of_input, "
@@ -119,7 +120,7 @@ class _Recurrence(torch.autograd.Function):
         if grads[0] is None and grads[1] is None:
             return (None,) * len(ctx.needs_input_grad)
         if needs_twin(*grads):
-            return None, None, *_twin_gradients(grads, wanted, *arguments)
+            return None, None, *twin_gradients(grads, wanted, *arguments)
         found = iter(backward_op(*grads, states, wanted[-2], *arguments))
         return None, None, *(next(found) if r else None for r in _returned(wanted[-2], parameters))
 
@@ -138,6 +139,6 @@ def recurrence(*arguments: Any) -> tuple[Tensor, Tensor]:
     """
     if private.is_transforming():
         return twin(*arguments)
-    if torch.compiler.is_compiling() or torch.jit.is_tracing() or arguments[-2].is_meta:
+    if is_tracing() or arguments[-2].is_meta:
         return op(*arguments)
     return _with_autograd(*arguments) if native and arguments[-2].is_cpu else twin(*arguments)

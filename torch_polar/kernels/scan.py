@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from torch_polar import _torch_private as private
-from torch_polar.kernels.fused import define_loop, needs_twin
+from torch_polar.kernels.fused import define_loop, is_tracing, needs_twin
 from torch_polar.kernels.primitive import LIBRARY
 
 
@@ -80,4 +80,6 @@ LIBRARY.impl("scan", _Scan.apply, "Autograd")
 
 def scan(a: Tensor, b: Tensor, initial: Tensor, dim: int) -> Tensor:
     """The op, with derivatives of every order and mode."""
-    return (twin if private.is_transforming() else op)(a, b, initial, dim)
+    if private.is_transforming():
+        return twin(a, b, initial, dim)
+    return (op if is_tracing() else _Scan.apply)(a, b, initial, dim)

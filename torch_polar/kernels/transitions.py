@@ -66,4 +66,9 @@ def rotations(theta: Tensor, phi: Tensor, omega: Tensor) -> Map:
     return apply
 
 
-TRANSITIONS: dict[str, Callable[..., Map]] = {"unitary": unitary, "rotations": rotations}
+def dense(matrix: Tensor) -> Map:
+    """`matrix` is W transposed. See dense.py."""
+    return lambda h: h @ matrix
+
+
+TRANSITIONS: dict[str, Callable[..., Map]] = {f.__name__: f for f in (unitary, rotations, dense)}

@@ -6,9 +6,14 @@ import torch
 from torch import Tensor, nn
 from torch.types import Device
 
+from torch_polar.kernels import native
+from torch_polar.kernels.dense import dense_recurrence
 from torch_polar.kernels.recurrence import recurrence
-from torch_polar.kernels.transitions import TRANSITIONS, rotations_in_layer
+from torch_polar.kernels.transitions import rotations_in_layer
 from torch_polar.nn.base import Cell, Layer, Recurrent, as_real_product, check_size, new_parameter
+
+_DENSE_STEP = 60_000  # Nanoseconds that the calls of one dense step take, whatever its size.
+_MOST_DENSE_UNITS = 2048  # On a GPU, where the other route launches dozens of kernels a step.
 
 
 class _Unitary(Recurrent):
@@ -35,18 +40,40 @@ class _Unitary(Recurrent):
 
     def recurrent_matrix(self) -> Tensor:
         """The dense W. It is differentiable."""
+        size, zeros = self.hidden_size, self.bias.new_zeros
         dtype = torch.promote_types(self.bias.dtype, torch.complex64)
-        identity = torch.eye(self.hidden_size, dtype=dtype, device=self.bias.device)
-        return TRANSITIONS[self._transition](*self._transition_parameters())(identity).mT
+        identity = torch.eye(size, dtype=dtype, device=self.bias.device)
+        # One step from each unit vector, with no input and no bias.
+        step = zeros(1, size, 2), zeros(size), zeros(1, size, 1), identity, None
+        return recurrence(self._transition, self._transition_parameters(), *step)[1].mT
+
+    def _nanoseconds_per_row(self) -> float:
+        """About what the native loop takes for one step, forward and backward."""
+        raise NotImplementedError
+
+    def _prefers_dense(self, input: Tensor, batch: int) -> bool:
+        """Whether it pays to form W first. The native loop takes one row at a time, which is slow
+        for a tiny state, and many layers of rotations cost more than a matrix product."""
+        size = self.hidden_size
+        if torch.compiler.is_exporting():  # The graph must serve every batch and length.
+            return False
+        rows = input.numel() // input.shape[-1]
+        if input.is_cuda:
+            return size <= _MOST_DENSE_UNITS and rows >= 2 * max(size, batch)
+        if not (native and input.is_cpu):
+            return False
+        native_row = self._nanoseconds_per_row()
+        gain = native_row - size * (8 + 0.36 * size)
+        return batch * gain > _DENSE_STEP and rows * gain > 4 * size * native_row + 8 * _DENSE_STEP
 
     def _run(
         self, input: Tensor, initial: Tensor, batch_sizes: Tensor | None
     ) -> tuple[Tensor, Tensor]:
         input, weight = as_real_product(input, self.input_weight)
-        parameters = self._transition_parameters()
-        return recurrence(
-            self._transition, parameters, weight, self.bias, input, initial, batch_sizes
-        )
+        arguments = weight, self.bias, input, initial, batch_sizes
+        if self._prefers_dense(input, initial.shape[0]):
+            return dense_recurrence(self.recurrent_matrix().mT, *arguments)
+        return recurrence(self._transition, self._transition_parameters(), *arguments)
 
 
 class _Fourier(_Unitary):
@@ -71,6 +98,9 @@ class _Fourier(_Unitary):
 
     def _transition_parameters(self) -> list[Tensor]:
         return [self.angles, self.reflections, self.permutation]
+
+    def _nanoseconds_per_row(self) -> float:
+        return 500 + 10 * self.hidden_size
 
     def reset_parameters(self) -> None:
         super().reset_parameters()
@@ -106,6 +136,9 @@ class _Rotations(_Unitary):
 
     def _transition_parameters(self) -> list[Tensor]:
         return [self.theta, self.phi, self.omega]
+
+    def _nanoseconds_per_row(self) -> float:
+        return 200 + max(self.hidden_size, 32) * (5 + 0.85 * self.capacity)
 
     def reset_parameters(self) -> None:
         super().reset_parameters()
