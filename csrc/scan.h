@@ -1,6 +1,7 @@
 // What the scan's ops share on every device: argument checks, results and the iterator over lines.
 #pragma once
 
+#include <ATen/ExpandUtils.h>
 #include <ATen/TensorIterator.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/empty.h>
@@ -28,10 +29,12 @@ inline void check_scan(const at::Tensor& like, at::TensorList inputs, int64_t di
               "torch_polar::scan: expected complex64 or complex128, but got ", like.scalar_type());
   for (const at::Tensor& input : inputs) {
     check_tensor("scan", input, /*is_complex=*/true);
-    TORCH_CHECK(input.dim() == like.dim() && input.dtype() == like.dtype() &&
-                    input.device() == like.device(),
-                "torch_polar::scan: expected tensors of one rank, dtype and device, but got ",
-                input.toString(), input.sizes(), " and ", like.toString(), like.sizes());
+    TORCH_CHECK(
+        input.dim() == like.dim() && input.dtype() == like.dtype() &&
+            input.device() == like.device() && at::is_expandable_to(input.sizes(), like.sizes()),
+        "torch_polar::scan: expected tensors that broadcast, of one rank, dtype and device, "
+        "but got ",
+        input.toString(), input.sizes(), " and ", like.toString(), like.sizes());
   }
   TORCH_CHECK(inputs.back().size(dim) == 1, "torch_polar::scan: the initial state has size ",
               inputs.back().sizes(), ", but must have size 1 in dimension ", dim);
@@ -42,11 +45,16 @@ inline ScanLines scan_lines(c10::SmallVector<at::Tensor, 3> outputs, at::TensorL
   ScanLines lines{std::move(outputs), {}, sizes[dim], {}};
   at::TensorIteratorConfig config;
   config.resize_outputs(false);
+  at::DimVector first(sizes);
+  first[dim] = 1;
   int k = 0;
   const auto start = [&](const at::Tensor& tensor) {
-    const at::Tensor whole = tensor.expand(sizes);
-    lines.steps[k++] = whole.stride(dim) * whole.element_size();
-    return whole.select(dim, 0);
+    at::DimVector strides(tensor.strides());
+    for (size_t d = 0; d < sizes.size(); ++d) {
+      if (tensor.sizes()[d] != sizes[d]) strides[d] = 0;
+    }
+    lines.steps[k++] = strides[dim] * tensor.element_size();
+    return tensor.as_strided(first, strides);
   };
   for (const at::Tensor& output : lines.outputs) config.add_owned_output(start(output));
   for (const at::Tensor& input : inputs) config.add_owned_const_input(start(input));

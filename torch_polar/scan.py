@@ -21,37 +21,41 @@ def linear_scan(a: Tensor, b: Tensor, dim: int, initial: Tensor | None = None) -
     tensor([1.+0.j, 1.+1.j, 0.+1.j, 0.+0.j])
     """
     given = {"a": a, "b": b} if initial is None else {"a": a, "b": b, "initial": initial}
+    dtype = torch.complex64
     for name, x in given.items():
         if not isinstance(x, Tensor):
             raise TypeError(f"linear_scan(): {name} must be a tensor, but got {type(x).__name__}")
-    device = b.device if b.dim() else a.device
-    for name, x in given.items():
-        if x.device != device and (x.dim() or not x.is_cpu):
-            raise RuntimeError(f"linear_scan(): {name} is on {x.device}, but b is on {b.device}")
-    rank = max(a.dim(), b.dim())
+        if x.dtype in _DOUBLE:
+            dtype = torch.complex128
+    rank, device = max(a.ndim, b.ndim), b.device if b.ndim else a.device
     if not -rank <= dim < rank:
         raise IndexError(f"linear_scan(): a and b have {rank} dimensions, so no dimension {dim}")
     dim %= rank
-    is_double = any(x.dtype in _DOUBLE for x in given.values())
-    dtype = torch.complex128 if is_double else torch.complex64
-
-    def prepared(x: Tensor, rank: int) -> Tensor:
-        x = (cart(x) if isinstance(x, PlanarTensor) else x).to(device, dtype)
-        return x if x.dim() == rank else x.view(*[1] * (rank - x.dim()), *x.shape)
-
-    a, b = prepared(a, rank), prepared(b, rank)
+    a, b = _prepared("a", a, rank, dtype, device), _prepared("b", b, rank, dtype, device)
     if not _broadcasts(a.shape, b.shape):
         b = torch.broadcast_tensors(a, b)[1]
     if initial is None:
-        initial = b.new_zeros([1] * rank)
+        initial = torch.zeros([1] * rank, dtype=dtype, device=device)
     elif _broadcasts(initial.shape, state := b.shape[:dim] + b.shape[dim + 1 :]):
-        initial = prepared(initial, rank - 1).unsqueeze(dim)
+        initial = _prepared("initial", initial, rank - 1, dtype, device).unsqueeze(dim)
     else:
         raise RuntimeError(
             f"linear_scan(): initial has shape {tuple(initial.shape)}, "
             f"which does not broadcast to that of one state, {tuple(state)}"
         )
     return scan(a, b, initial, dim) if b.shape[dim] else a * initial + b
+
+
+def _prepared(name: str, x: Tensor, rank: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    if isinstance(x, PlanarTensor):
+        x = cart(x)
+    if x.device != device:
+        if x.ndim or not x.is_cpu:
+            raise RuntimeError(f"linear_scan(): {name} is on {x.device}, but expected {device}")
+        x = x.to(device)
+    if x.dtype != dtype:
+        x = x.to(dtype)
+    return x if x.ndim == rank else x.view(*[1] * (rank - x.ndim), *x.shape)
 
 
 def _broadcasts(shape: torch.Size, to: torch.Size) -> bool:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from torch_polar import conversions, derivatives, functions, kernels
+from torch_polar.kernels import activation
 from torch_polar.tensors import PolarTensor, RealView
 
 # These say nothing of the values, so they need no __torch_function__.
@@ -52,5 +53,6 @@ if kernels.native:
         trackers=conversions.trackers,
         polar_backward=functions.polar_backward,
         angle_backward=derivatives.angle_backward,
+        modrelu_gradients=activation.modrelu_gradients,
         cart=functions.cart,
     )

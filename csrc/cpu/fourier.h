@@ -20,7 +20,8 @@ class Fourier {
   // The fastest algorithm for this size. The latest plans are kept.
   static std::shared_ptr<const Fourier> of_size(int64_t size);
 
-  explicit Fourier(int64_t size) : size_(size), frequencies_(natural_layout<T>(size)) {}
+  Fourier(int64_t size, int64_t vectors)
+      : size_(size), frequencies_(natural_layout<T>(size, vectors)) {}
   virtual ~Fourier() = default;
 
   const Layout& frequencies() const { return frequencies_; }
@@ -41,7 +42,9 @@ template <class T>
 class WholeVectors final : public Fourier<T> {
  public:
   [[gnu::cold]] explicit WholeVectors(int64_t vectors)
-      : Fourier<T>(vectors * kLanes<T>), passes_(vectors, kLanes<T>), twiddles_(kStages) {
+      : Fourier<T>(vectors * kLanes<T>, vectors + vectors % 2),
+        passes_(vectors, kLanes<T>),
+        twiddles_(kStages) {
     for (int stage = 0; stage < kStages; ++stage) {
       for (int64_t lane = 0; lane < kLanes<T>; ++lane) {
         set_root_of_unity(twiddles_, stage * kLanes<T> + lane, lane >> (stage + 1),
@@ -75,22 +78,36 @@ class WholeVectors final : public Fourier<T> {
  private:
   static constexpr int kStages = std::bit_width(uint64_t{kLanes<T>}) - 1;
 
+  // Each stage waits for the last, so two pairs at once keep the processor busier.
   template <bool kInverse>
   C10_NOINLINE void within_vectors(const Complex<T>* from, Complex<T>* to) const {
-    const Complex<T>* twiddles = twiddles_.data();
-    for (int64_t j = 0, count = vectors(); j < count; j += 2) {
-      Complex<T> x[2] = {from[j], from[j + 1]};
-      for (int i = 0; i < kStages; ++i) {
-        const int stage = kInverse ? kStages - 1 - i : i;
-        const bool has_twiddle = stage < kStages - 1;
+    int64_t j = 0;
+    for (const int64_t count = vectors(); j + 2 < count; j += 4) {
+      within_pairs<kInverse, 4>(from + j, to + j);
+    }
+    if (j < vectors()) within_pairs<kInverse, 2>(from + j, to + j);
+  }
+
+  template <bool kInverse, int kVectors>
+  POLAR_INLINE void within_pairs(const Complex<T>* from, Complex<T>* to) const {
+    Complex<T> all[kVectors];
+    for (int j = 0; j < kVectors; ++j) all[j] = from[j];
+#pragma GCC unroll 4
+    for (int i = 0; i < kStages; ++i) {
+      const int stage = kInverse ? kStages - 1 - i : i;
+      const bool has_twiddle = stage < kStages - 1;
+      const Complex<T> twiddle = twiddles_.data()[stage];
+#pragma GCC unroll 2
+      for (int j = 0; j < kVectors; j += 2) {
+        Complex<T>* x = all + j;
         if (!kInverse) zip(x[0], x[1]);
-        if (kInverse && has_twiddle) x[1] = x[1] * conj(twiddles[stage]);
+        if (kInverse && has_twiddle) x[1] = x[1] * conj(twiddle);
         butterfly<2, kInverse>(x);
-        if (!kInverse && has_twiddle) x[1] = x[1] * twiddles[stage];
+        if (!kInverse && has_twiddle) x[1] = x[1] * twiddle;
         if (kInverse) unzip(x[0], x[1]);
       }
-      to[j] = x[0], to[j + 1] = x[1];
     }
+    for (int j = 0; j < kVectors; ++j) to[j] = all[j];
   }
 
   RadixPasses<T> passes_;
@@ -106,7 +123,10 @@ template <class T>
 class PartialVectors final : public Fourier<T> {
  public:
   [[gnu::cold]] PartialVectors(int64_t vectors, int64_t width)
-      : Fourier<T>(vectors * width), width_(width), passes_(vectors, width), roots_(width / 2) {
+      : Fourier<T>(vectors * width, vectors_for<T>(vectors * width)),
+        width_(width),
+        passes_(vectors, width),
+        roots_(width / 2) {
     for (int64_t n = 1; n <= width / 2; ++n) {
       for (int64_t k = 0; k < width; ++k) {
         const int64_t slot = (n - 1) * kLanes<T> + k;
@@ -191,7 +211,10 @@ class Convolution final : public Fourier<T> {
  public:
   // The filter's spectrum is found in double, since its error would repeat at every step.
   [[gnu::cold]] Convolution(int64_t size, int64_t vectors)
-      : Fourier<T>(size), longer_(vectors), chirp_(vectors_for<T>(size)), filter_(vectors) {
+      : Fourier<T>(size, vectors_for<T>(size)),
+        longer_(vectors),
+        chirp_(vectors_for<T>(size)),
+        filter_(vectors) {
     const int64_t length = vectors * kLanes<T>;
     const WholeVectors<double> exact(length / kLanes<double>);
     State<double> filter(exact.vectors());
@@ -250,7 +273,7 @@ template <class T>
     const int64_t passes = count_passes(vectors), cost = vectors * (per_vector + passes * per_pass);
     if (passes >= 0 && cost < best.cost) best = {cost, vectors, width};
   };
-  const int64_t least = vectors_for<T>(2 * size - 1);
+  const int64_t least = even_vectors_for<T>(2 * size - 1);
   for (int64_t vectors = least; vectors <= 2 * least; vectors += 2) consider(vectors, 0, 44, 16);
   for (int64_t width = 1; width < kLanes<T>; ++width) {
     if (size % width == 0) consider(size / width, width, 14 + 2 * width, 8);

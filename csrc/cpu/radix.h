@@ -41,6 +41,14 @@ POLAR_INLINE void butterfly(math::Cart<V>* x) {
   if constexpr (kRadix == 2) {
     const Z sum = x[0] + x[1];
     x[1] = x[0] - x[1], x[0] = sum;
+  } else if constexpr (kRadix % 4 == 2) {
+    // 2 and kHalf are coprime, so this order of inputs and outputs needs no twiddles (Good's).
+    Z even[kHalf], odd[kHalf];
+    for (int k = 0; k < kHalf; ++k) even[k] = x[2 * k], odd[k] = x[(2 * k + kHalf) % kRadix];
+    butterfly<kHalf, kInverse>(even), butterfly<kHalf, kInverse>(odd);
+    for (int k = 0; k < kHalf; ++k) {
+      x[k + k % 2 * kHalf] = even[k] + odd[k], x[k + (1 - k % 2) * kHalf] = even[k] - odd[k];
+    }
   } else if constexpr (kRadix % 2 == 0) {
     Z even[kHalf], odd[kHalf];
     for (int k = 0; k < kHalf; ++k) even[k] = x[2 * k], odd[k] = x[2 * k + 1];
@@ -83,6 +91,7 @@ void radix_pass(const Complex<T>* from, Complex<T>* to, int64_t vectors, int64_t
     for (int64_t j = 0; j < gap; ++j) {
       const Complex<T>* twiddle = twiddles + j * (kRadix - 1) - 1;
       Complex<T> x[kRadix];
+#pragma GCC unroll 10
       for (int k = 0; k < kRadix; ++k) {
         x[k] = from[block + j + k * gap];
         if (kInverse && k > 0) x[k] = x[k] * conj(twiddle[k]);
@@ -98,7 +107,7 @@ void radix_pass(const Complex<T>* from, Complex<T>* to, int64_t vectors, int64_t
 // The radix of the first pass over a block of vectors, or 0 if there is none.
 constexpr int first_radix(int64_t vectors) {
   if (vectors == 16) return 4;
-  for (int radix : {8, 4, 2, 3, 5, 7}) {
+  for (int radix : {8, 4, 10, 2, 3, 5, 7}) {
     if (vectors % radix == 0) return radix;
   }
   return 0;
@@ -168,7 +177,9 @@ class RadixPasses {
         radix_pass<5, kInverse, T>,
         nullptr,
         radix_pass<7, kInverse, T>,
-        radix_pass<8, kInverse, T>};
+        radix_pass<8, kInverse, T>,
+        nullptr,
+        radix_pass<10, kInverse, T>};
     kByRadix[pass.radix - 2](from, to, vectors_, pass.gap, pass.twiddles.data());
   }
 

@@ -1,7 +1,7 @@
 // The recurrent ops: the linear scan, and h' = modrelu(W h + V x, bias) over a whole sequence.
 //
-// The latter cuts time into chunks that fit the cache. In each, one matrix product gives the drives
-// V x, and then the threads share out the batch. Backward finds the drives again.
+// The latter cuts time into chunks that fit the cache, and shares out the batch among tasks. In
+// each chunk a task finds its drives V x by one matrix product. Backward finds them again.
 #include "cpu/recurrent.h"
 
 #include <ATen/EmptyTensor.h>
@@ -51,6 +51,19 @@ Tensor new_tensor(at::IntArrayRef sizes, at::ScalarType dtype) {
   return tensor;
 }
 
+Tensor cleared(const Tensor& contiguous) {
+  if (contiguous.numel() > 0) std::memset(contiguous.mutable_data_ptr(), 0, contiguous.nbytes());
+  return contiguous;
+}
+
+// Between contiguous matrices of one width.
+void copy_rows(const Tensor& from, int64_t first, const Tensor& to, int64_t place, int64_t count) {
+  const int64_t bytes = from.size(1) * from.element_size();
+  if (bytes == 0) return;
+  std::memcpy(static_cast<char*>(to.mutable_data_ptr()) + place * bytes,
+              static_cast<const char*>(from.const_data_ptr()) + first * bytes, count * bytes);
+}
+
 // The checked arguments of either op.
 class Sequence {
  public:
@@ -75,10 +88,13 @@ class Sequence {
     initial = given_initial.contiguous();
     weight = given_weight.flatten(1);
     bias = given_bias.contiguous();
-    drives = new_tensor({0}, real);
     job.in_double = real == at::kDouble;
     job.bias = bias.const_data_ptr();
     describe_transition(transition, given_parameters);
+    constexpr int64_t kUnitStepsPerTask = 2048;
+    const int64_t worth = starts.back() * n * (1 + job.layers / 8) / kUnitStepsPerTask;
+    tasks = std::max<int64_t>(std::min<int64_t>({worth, batch, at::get_num_threads()}), 1);
+    while (std::ssize(drives_) < tasks) drives_.push_back(new_tensor({0}, real));
   }
 
   int64_t length() const { return starts.size() - 1; }
@@ -121,18 +137,51 @@ class Sequence {
     }
   }
 
-  // The job for one chunk, whose input is `x`. `states` is contiguous, and whole.
-  Steps steps(Chunk chunk, const Tensor& x, const Tensor& states) const {
-    // MKL is slow to clear the result of a product by itself.
-    drives.resize_({x.size(0), 2 * job.hidden}).zero_().addmm_(x, weight);
-    Steps result = job;
-    result.length = chunk.end - chunk.begin;
-    result.starts = &starts[chunk.begin];
-    result.initial =
-        chunk.begin == 0 ? initial.const_data_ptr() : row(states, starts[chunk.begin - 1]);
-    result.states = const_cast<char*>(row(states, starts[chunk.begin]));
-    result.drives = drives.mutable_data_ptr();
-    return result;
+  // One task's part of a chunk. Its matrices hold its own rows only.
+  struct Share {
+    int64_t task, begin, end;  // Rows of the batch.
+    Tensor input, drives;
+    Steps job;
+  };
+
+  // Calls visit(row in the chunk, row in the share, count) for each time. Returns the total count.
+  template <class Visit>
+  int64_t for_each_time(Chunk chunk, const Share& share, Visit visit) const {
+    int64_t own = 0;
+    for (int64_t time = chunk.begin; time < chunk.end && batch_at(time) > share.begin; ++time) {
+      const int64_t count = std::min(batch_at(time), share.end) - share.begin;
+      visit(starts[time] - starts[chunk.begin] + share.begin, own, count);
+      own += count;
+    }
+    return own;
+  }
+
+  // A task has a fixed share of the batch, whichever thread runs it, so that sums repeat. It does
+  // its own matrix products, which keeps the drives in the cache of one core.
+  void for_each_share(Chunk chunk, const Tensor& input, const Tensor& states,
+                      c10::function_ref<void(Share&)> run) const {
+    const Tensor x = rows(input, chunk);
+    const int64_t batch = batch_at(chunk.begin), count = std::min(tasks, batch);
+    at::parallel_for(0, count, 1, [&](int64_t first, int64_t last) {
+      const at::AutoDispatchBelowADInplaceOrView no_autograd;
+      for (int64_t task = first; task < last; ++task) {
+        Share share{task, batch * task / count, batch * (task + 1) / count, {}, {}, job};
+        const int64_t size = for_each_time(chunk, share, [](auto...) {});
+        share.input = new_tensor({size, x.size(1)}, real);
+        for_each_time(chunk, share, [&](int64_t all, int64_t own, int64_t n) {
+          copy_rows(x, all, share.input, own, n);
+        });
+        // MKL is slow to clear the result of a product by itself.
+        share.drives = cleared(drives_[task].resize_({size, 2 * job.hidden}));
+        share.job.drives = share.drives.addmm_(share.input, weight).mutable_data_ptr();
+        share.job.length = chunk.end - chunk.begin;
+        share.job.starts = &starts[chunk.begin];
+        share.job.initial =
+            chunk.begin == 0 ? initial.const_data_ptr() : row(states, starts[chunk.begin - 1]);
+        share.job.states = const_cast<char*>(row(states, starts[chunk.begin]));
+        run(share);
+      }
+    });
   }
 
   const char* row(const Tensor& states, int64_t index) const {
@@ -140,36 +189,18 @@ class Sequence {
   }
   int64_t row_bytes() const { return job.hidden * c10::elementSize(complex); }
 
-  // Each task has a fixed share of the batch, whichever thread runs it, so that sums repeat.
-  int64_t most_tasks() const {
-    constexpr int64_t kUnitStepsPerTask = 2048;
-    const int64_t work = starts.back() * job.hidden * (1 + job.layers / 8);
-    const int64_t most = std::min<int64_t>(batch_at(0), at::get_num_threads());
-    return std::max<int64_t>(std::min(most, work / kUnitStepsPerTask), 1);
-  }
-
-  template <class Run>
-  void for_each_task(Chunk chunk, int64_t most, Run run) const {
-    const int64_t batch = batch_at(chunk.begin), tasks = std::min(most, batch);
-    at::parallel_for(0, tasks, 1, [&](int64_t first, int64_t last) {
-      for (int64_t task = first; task < last; ++task) {
-        run(task, batch * task / tasks, batch * (task + 1) / tasks);
-      }
-    });
-  }
-
   at::ScalarType real, complex;
   std::vector<int64_t> starts{0};  // The first row of each time, then the number of rows.
   c10::SmallVector<Tensor, kTransitionTensors> parameters;
   Tensor weight, bias, initial;
-  Tensor drives;  // Of the latest chunk.
+  int64_t tasks;
   Steps job{};
 
  private:
   // Enough rows to pay for setting up W in each task.
   int64_t rows_per_chunk() const {
-    constexpr int64_t kChunkBytes = 1 << 19, kRowsPerThread = 64;
-    return std::max(kChunkBytes / row_bytes(), kRowsPerThread * at::get_num_threads());
+    constexpr int64_t kBytesPerTask = 1 << 19, kLeastRowsPerTask = 64;
+    return tasks * std::max(kBytesPerTask / row_bytes(), kLeastRowsPerTask);
   }
 
   void find_starts(const Tensor& input, int64_t batch, const std::optional<Tensor>& batch_sizes) {
@@ -214,6 +245,7 @@ class Sequence {
   }
 
   bool is_packed_;
+  mutable std::vector<Tensor> drives_;  // For each task.
 };
 
 std::tuple<Tensor, Tensor> recurrence(std::string_view transition, at::TensorList parameters,
@@ -223,20 +255,16 @@ std::tuple<Tensor, Tensor> recurrence(std::string_view transition, at::TensorLis
   const at::AutoDispatchBelowADInplaceOrView no_autograd;
   const Sequence sequence(transition, parameters, weight, bias, input, initial, batch_sizes);
   const Tensor states = new_tensor(sequence.sizes(initial.size(1)), sequence.complex);
-  const int64_t tasks = sequence.most_tasks();
   sequence.for_each_chunk(/*reversed=*/false, [&](Sequence::Chunk chunk) {
-    const Steps job = sequence.steps(chunk, sequence.rows(input, chunk), states);
-    sequence.for_each_task(chunk, tasks, [&](int64_t, int64_t begin, int64_t end) {
-      POLAR_BEST_LOOP(forward_steps)(job, begin, end);
+    sequence.for_each_share(chunk, input, states, [](Sequence::Share& share) {
+      POLAR_BEST_LOOP(forward_steps)(share.job, share.begin, share.end);
     });
   });
 
-  const Tensor last = new_tensor(initial.sizes(), sequence.complex);
+  const Tensor last = new_tensor(initial.sizes(), sequence.complex), all = states.flatten(0, -2);
   for (int64_t time = 0; time < sequence.length(); ++time) {
     const int64_t go_on = sequence.batch_at(time + 1), ending = sequence.batch_at(time) - go_on;
-    if (ending == 0) continue;
-    std::memcpy(static_cast<char*>(last.mutable_data_ptr()) + go_on * sequence.row_bytes(),
-                sequence.row(states, sequence.starts[time] + go_on), ending * sequence.row_bytes());
+    if (ending > 0) copy_rows(all, sequence.starts[time] + go_on, last, go_on, ending);
   }
   return {states, last};
 }
@@ -252,51 +280,53 @@ std::vector<Tensor> recurrence_backward(const std::optional<Tensor>& grad_states
                                         const std::optional<Tensor>& batch_sizes) {
   const at::AutoDispatchBelowADInplaceOrView no_autograd;
   const Sequence sequence(transition, parameters, weight, bias, input, initial, batch_sizes);
-  const int64_t hidden = initial.size(1), tasks = sequence.most_tasks();
+  const int64_t hidden = initial.size(1), tasks = sequence.tasks;
   check("states", given_states, sequence.sizes(hidden), sequence.complex);
   if (grad_states) check("grad_states", *grad_states, given_states.sizes(), sequence.complex);
   if (grad_last) check("grad_last", *grad_last, initial.sizes(), sequence.complex);
   const auto zeros_like = [](const Tensor& like) {
-    return new_tensor(like.sizes(), like.scalar_type()).zero_();
+    return cleared(new_tensor(like.sizes(), like.scalar_type()));
   };
 
-  // Each task sums into tensors of its own: one for each parameter of W, then one for the bias.
-  std::vector<std::array<Tensor, kTransitionTensors + 1>> sums(tasks);
+  // Each task sums into tensors of its own: for the parameters of W, the weight and the bias.
+  constexpr int kWeight = kTransitionTensors, kBias = kWeight + 1;
+  std::vector<std::array<Tensor, kBias + 1>> sums(tasks);
   std::vector<StepGradients> targets(tasks);
   for (int64_t task = 0; task < tasks; ++task) {
-    for (int k = 0; k <= kTransitionTensors; ++k) {
-      const Tensor& like = k < kTransitionTensors ? parameters[k] : bias;
-      if (!like.is_floating_point()) continue;
-      targets[task][k] = (sums[task][k] = zeros_like(like)).mutable_data_ptr();
+    for (int k = 0; k < kTransitionTensors; ++k) {
+      if (!parameters[k].is_floating_point()) continue;
+      targets[task][k] = (sums[task][k] = zeros_like(parameters[k])).mutable_data_ptr();
     }
+    sums[task][kWeight] = zeros_like(weight);
+    targets[task].back() = (sums[task][kBias] = zeros_like(bias)).mutable_data_ptr();
   }
-  const Tensor states = given_states.contiguous(), grad_weight = zeros_like(weight);
+  const Tensor states = given_states.contiguous();
   const Tensor carry =
       grad_last ? grad_last->clone(at::MemoryFormat::Contiguous) : zeros_like(initial);
   const Tensor grad_input = of_input ? new_tensor(input.sizes(), sequence.real) : Tensor();
 
   sequence.for_each_chunk(/*reversed=*/true, [&](Sequence::Chunk chunk) {
-    const Tensor x = sequence.rows(input, chunk);
     const Tensor given = grad_states ? sequence.rows(*grad_states, chunk) : Tensor();
-    Steps job = sequence.steps(chunk, x, states);
-    job.grad_states = grad_states ? given.const_data_ptr() : nullptr;
-    job.carry = carry.mutable_data_ptr();
-    sequence.for_each_task(chunk, tasks, [&](int64_t task, int64_t begin, int64_t end) {
-      POLAR_BEST_LOOP(backward_steps)(job, begin, end, targets[task]);
+    const Tensor grad_x = of_input ? sequence.rows(grad_input, chunk) : Tensor();
+    sequence.for_each_share(chunk, input, states, [&](Sequence::Share& share) {
+      share.job.grad_states = grad_states ? given.const_data_ptr() : nullptr;
+      share.job.carry = carry.mutable_data_ptr();
+      POLAR_BEST_LOOP(backward_steps)(share.job, share.begin, share.end, targets[share.task]);
+      sums[share.task][kWeight].flatten(1).addmm_(share.input.t(), share.drives);
+      if (!of_input) return;
+      at::mm_out(share.input, share.drives, sequence.weight.t());
+      sequence.for_each_time(chunk, share, [&](int64_t all, int64_t own, int64_t count) {
+        copy_rows(share.input, own, grad_x, all, count);
+      });
     });
-    grad_weight.flatten(1).addmm_(x.t(), sequence.drives);
-    if (!of_input) return;
-    Tensor grad_x = sequence.rows(grad_input, chunk);
-    at::mm_out(grad_x, sequence.drives, sequence.weight.t());
   });
 
   std::vector<Tensor> gradients;
-  for (int k = 0; k <= kTransitionTensors; ++k) {
+  for (int k = 0; k <= kBias; ++k) {
     if (!sums[0][k].defined()) continue;
     for (int64_t task = 1; task < tasks; ++task) sums[0][k].add_(sums[task][k]);
     gradients.push_back(sums[0][k]);
   }
-  gradients.insert(gradients.end() - 1, grad_weight);
   if (of_input) gradients.push_back(grad_input);
   gradients.push_back(carry);
   return gradients;

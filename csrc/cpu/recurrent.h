@@ -40,10 +40,11 @@ struct Steps {
   const void* bias;
   const void* initial;  // (batch, hidden)
   void* states;         // (rows, hidden). Forward writes them.
-  void* drives;         // Like `states`. Backward turns them into their own gradients.
+  // As `states`, but with only the rows that the call takes. Backward leaves their gradients there.
+  void* drives;
 
   // For backward only.
-  const void* grad_states;  // Like `drives`, or null.
+  const void* grad_states;  // Like `states`, or null.
   void* carry;              // The gradient of the last state; becomes that of `initial`.
 };
 

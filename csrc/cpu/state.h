@@ -55,10 +55,15 @@ POLAR_INLINE Complex<T> broadcast(double real, double imag = 0) {
   return {Lanes<T>(real), Lanes<T>(imag)};
 }
 
-// The number of vectors in a state. It is even, since some stages take them in pairs.
 template <class T>
 constexpr int64_t vectors_for(int64_t units) {
-  return (units + 2 * kLanes<T> - 1) / (2 * kLanes<T>)*2;
+  return (units + kLanes<T> - 1) / kLanes<T>;
+}
+
+// For the stages that take vectors in pairs.
+template <class T>
+constexpr int64_t even_vectors_for(int64_t units) {
+  return (vectors_for<T>(units) + 1) / 2 * 2;
 }
 
 // An array of vectors that starts as zeros. Its numbers can also be reached one by one, as slots.
@@ -95,8 +100,8 @@ using State = Buffer<Complex<T>, T>;
 using Layout = std::vector<int64_t>;
 
 template <class T>
-Layout natural_layout(int64_t hidden) {
-  Layout layout(vectors_for<T>(hidden) * kLanes<T>, -1);
+Layout natural_layout(int64_t hidden, int64_t vectors) {
+  Layout layout(vectors * kLanes<T>, -1);
   for (int64_t unit = 0; unit < hidden; ++unit) layout[unit] = unit;
   return layout;
 }

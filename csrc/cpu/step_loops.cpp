@@ -44,7 +44,7 @@ struct Rows {
   }
 
   POLAR_INLINE void clear_padding(Complex<T>* state) const {
-    state[vectors_for<T>(hidden) - 1] = broadcast<T>(0);
+    state[even_vectors_for<T>(hidden) - 1] = broadcast<T>(0);
   }
 
   C10_NOINLINE void read(const T* from, Complex<T>* state) const {
@@ -64,13 +64,13 @@ void run_forward(const Steps& job, int64_t begin, int64_t end) {
   const Rows<T> rows{job.starts, job.hidden};
   const T* bias = static_cast<const T*>(job.bias);
   W transition(job);
-  State<T> state(vectors_for<T>(job.hidden));
+  State<T> state(even_vectors_for<T>(job.hidden));
   Complex<T>* h = state.data();
+  const T* drive = static_cast<const T*>(job.drives);
   for (int64_t time = 0; time < job.length; ++time) {
-    for (int64_t row = begin; row < rows.end_at(time, end); ++row) {
+    for (int64_t row = begin; row < rows.end_at(time, end); ++row, drive += 2 * job.hidden) {
       rows.read(rows.before(job, time, row), h);
       transition.forward(h);
-      const T* drive = rows.at(job.drives, time, row);
       T* next = rows.at(job.states, time, row);
       rows.for_each_vector([=](int64_t j, int64_t i, int64_t count) C10_ALWAYS_INLINE_ATTRIBUTE {
         rows.prefetch_next_row(next + i);
@@ -85,7 +85,7 @@ template <class T, class W>
 void run_backward(const Steps& job, int64_t begin, int64_t end, const StepGradients& gradients) {
   const Rows<T> rows{job.starts, job.hidden};
   const T* bias = static_cast<const T*>(job.bias);
-  const int64_t vectors = vectors_for<T>(job.hidden);
+  const int64_t vectors = even_vectors_for<T>(job.hidden);
   W transition(job);
   State<T> state(vectors), carries((end - begin) * vectors);
   Reals<T> bias_sums(vectors);
@@ -94,13 +94,19 @@ void run_backward(const Steps& job, int64_t begin, int64_t end, const StepGradie
   const auto carry_of = [&](int64_t row) { return carries.data() + (row - begin) * vectors; };
 
   for (int64_t row = begin; row < end; ++row) rows.read(rows.at(job.carry, 0, row), carry_of(row));
+  const auto numbers_at = [&](int64_t time) {
+    return 2 * job.hidden * std::max<int64_t>(rows.end_at(time, end) - begin, 0);
+  };
+  T* drives = static_cast<T*>(job.drives);
+  for (int64_t time = 0; time < job.length; ++time) drives += numbers_at(time);
   for (int64_t time = job.length - 1; time >= 0; --time) {
+    drives -= numbers_at(time);
     for (int64_t row = begin; row < rows.end_at(time, end); ++row) {
       const T* before = rows.before(job, time, row);
       rows.read(before, h);
       transition.forward(h);
       Complex<T>* grad = carry_of(row);
-      T* drive = rows.at(job.drives, time, row);
+      T* drive = drives + 2 * job.hidden * (row - begin);
       const T* given = job.grad_states ? rows.at(job.grad_states, time, row) : nullptr;
       rows.for_each_vector([=](int64_t j, int64_t i, int64_t count) C10_ALWAYS_INLINE_ATTRIBUTE {
         rows.prefetch_next_row(before + i);

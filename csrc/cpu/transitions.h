@@ -169,9 +169,9 @@ class Unitary {
  private:
   C10_NOINLINE Unitary(int64_t n, const T* angles, const T* reflections, const int64_t* permutation)
       : hidden_(n),
-        vectors_(vectors_for<T>(n)),
         fourier_(Fourier<T>::of_size(n)),
-        natural_(natural_layout<T>(n)),
+        vectors_(fourier_->frequencies().size() / kLanes<T>),
+        natural_(natural_layout<T>(n, vectors_)),
         first_(angles, natural_),
         second_(reflections, permuted(fourier_->frequencies(), permutation), angles + n,
                 fourier_->frequencies(), 1.0 / n),
@@ -210,8 +210,9 @@ class Unitary {
     for (int64_t j = 0; j < vectors; ++j) to[j] = load_complex(after + j * kStep);
   }
 
-  int64_t hidden_, vectors_;
+  int64_t hidden_;
   std::shared_ptr<const Fourier<T>> fourier_;
+  int64_t vectors_;
   Layout natural_;
   Diagonal<T> first_;
   ReflectAndTurn<T> second_, third_;
@@ -230,8 +231,8 @@ class Rotations {
   C10_NOINLINE explicit Rotations(const Steps& job)
       : hidden_(job.hidden),
         layers_(job.layers),
-        pairs_(vectors_for<T>(job.hidden) / 2),
-        natural_(natural_layout<T>(job.hidden)),
+        pairs_(even_vectors_for<T>(job.hidden) / 2),
+        natural_(natural_layout<T>(job.hidden, 2 * pairs_)),
         diagonal_(static_cast<const T*>(job.parameters[2]), natural_),
         thetas_(layers_ * pairs_),
         phis_(layers_ * pairs_),

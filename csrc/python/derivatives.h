@@ -21,6 +21,7 @@ enum class Rule {
   abs,
   angle,
   polar,
+  modrelu,
   recast
 };
 

@@ -69,6 +69,7 @@ inline const Entry kAttributes[] = {
 inline const Entry kFunctions[] = {
     {"view_as_real", view_as_real},
     {"polar", polar},
+    {"modrelu", modrelu},
     {"to_polar", unary<Op::to_polar, Rule::recast, Value::kPlain>},
     {"exp_plain", unary<Op::exp_plain, Rule::exp, Value::kPlain>},
     {"cart", unary<Op::cart, Rule::recast>},

@@ -54,6 +54,7 @@ void install(const py::kwargs& given) {
              keep("trackers"),
              keep("polar_backward"),
              keep("angle_backward"),
+             keep("modrelu_gradients"),
              keep("cart")};
 
   constexpr int kWithKeywords = METH_FASTCALL | METH_KEYWORDS;

@@ -24,8 +24,9 @@ struct Backward final : torch::autograd::Node {
   explicit Backward(Rule rule) : rule(rule) {}
 
   std::string name() const override {
-    constexpr const char* kNames[] = {"Mul", "Div", "Pow", "Neg",   "Reciprocal", "Sqrt",  "Rsqrt",
-                                      "Exp", "Log", "Abs", "Angle", "Polar",      "Recast"};
+    constexpr const char* kNames[] = {"Mul",   "Div",   "Pow",     "Neg",   "Reciprocal",
+                                      "Sqrt",  "Rsqrt", "Exp",     "Log",   "Abs",
+                                      "Angle", "Polar", "ModRelu", "Recast"};
     return c10::str(kNames[static_cast<int>(rule)], "Backward");
   }
 
@@ -33,13 +34,16 @@ struct Backward final : torch::autograd::Node {
   bool saves_first() const {
     if (rule == Rule::mul || rule == Rule::div) return should_compute_output(1);
     return rule == Rule::pow || rule == Rule::log || rule == Rule::abs || rule == Rule::angle ||
-           rule == Rule::polar;
+           is_function_of_two();
   }
 
+  // These have a Python Function as their other route, which saves its arguments in order.
+  bool is_function_of_two() const { return rule == Rule::polar || rule == Rule::modrelu; }
+
   void save_operands(const at::Tensor& first, const at::Tensor& second) {
-    if (rule == Rule::polar) a = {first, false};
+    if (is_function_of_two()) a = {first, false};
     if (second.defined() && (rule != Rule::mul || should_compute_output(0))) b = {second, false};
-    if (rule != Rule::polar && saves_first()) a = {first, false};
+    if (!is_function_of_two() && saves_first()) a = {first, false};
   }
 
   bool saves_result(const at::Tensor& second) const {
@@ -81,7 +85,7 @@ struct Backward final : torch::autograd::Node {
       if (!tensors[k].defined()) continue;
       if (is_ordinary(tensors[k])) {
         // A hook on saved tensors may give back as plain what it was given as polar.
-        if (k == 3 || (k == 1 && rule > Rule::div && rule != Rule::polar)) return std::nullopt;
+        if (k == 3 || (k == 1 && rule > Rule::div && !is_function_of_two())) return std::nullopt;
         values[k] = plain_value(tensors[k]);
         continue;
       }
@@ -109,19 +113,32 @@ struct Backward final : torch::autograd::Node {
     } else if (rule == Rule::polar) {
       const Value both = run(Op::polar_backward, part_type(x[0]), {}, x[0], x[1], x[2]);
       gradients = {both.first, both.second};
+    } else if (rule == Rule::modrelu) {
+      const Value z = x[1].is_polar() ? run(Op::cart, x[1]) : x[1];
+      const at::ScalarType dtype = c10::promoteTypes(part_type(x[0]), at::kFloat);
+      for (int k = 0; k < 2; ++k) {
+        const Op op = k == 0 ? Op::modrelu_backward : Op::modrelu_bias_grad;
+        if (task_should_compute_output(k)) gradients[k] = run(op, dtype, {}, x[0], z, x[2]).first;
+      }
     } else {
       by_formula(x, gradients);
     }
   }
 
   void by_dispatcher(Tensors x, variable_list& gradients) {
-    if (rule == Rule::recast || rule == Rule::angle || rule == Rule::polar) {
+    if (rule == Rule::recast || rule == Rule::angle || is_function_of_two()) {
       const pybind11::gil_scoped_acquire gil;
       const auto call = [](PyObject* function, const auto&... arguments) {
         return pybind11::handle(function)(arguments...);
       };
       if (rule == Rule::polar) {
         gradients = call(package.polar_backward, x[0], x[1], x[2]).cast<variable_list>();
+      } else if (rule == Rule::modrelu) {
+        const auto found =
+            call(package.modrelu_gradients, call(package.cart, x[0]), call(package.cart, x[1]),
+                 x[2], std::pair(task_should_compute_output(0), task_should_compute_output(1)))
+                .cast<std::array<std::optional<at::Tensor>, 2>>();
+        gradients = {found[0].value_or(at::Tensor()), found[1].value_or(at::Tensor())};
       } else {
         gradients[0] = (rule == Rule::angle ? call(package.angle_backward, x[0], x[1])
                                             : call(package.cart, x[0]))

@@ -141,4 +141,17 @@ inline THPObjectPtr polar(Arguments arguments) {
   return recorded(z, Rule::polar, radius->first, angle->first);
 }
 
+inline THPObjectPtr modrelu(Arguments arguments) {
+  if (arguments.size() != 2) return {};
+  const std::optional<Value> z = value_of(arguments[0]), bias = value_of(arguments[1]);
+  if (!z || !bias || z->is_number || bias->is_number || z->kind == Value::kReal ||
+      !bias->first.is_floating_point() || bias->is_polar())
+    return {};
+  const Value result = without_gil_if_large(*z, *bias, [&] {
+    const Op op = z->is_polar() ? Op::modrelu : Op::plain_modrelu;
+    return run(op, result_type(*z, *bias), {}, *z, *bias);
+  });
+  return recorded(result, Rule::modrelu, THPVariable_Unpack(arguments[0]), bias->first);
+}
+
 }  // namespace torch_polar::python

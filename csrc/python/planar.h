@@ -14,7 +14,7 @@ struct Package {
   Py_ssize_t magnitude_slot, phase_slot;  // Offsets within an object.
   PyObject* trackers;
   // Differentiable backward passes, for whatever a single kernel cannot serve.
-  PyObject *polar_backward, *angle_backward, *cart;
+  PyObject *polar_backward, *angle_backward, *modrelu_gradients, *cart;
 };
 inline Package package;
 

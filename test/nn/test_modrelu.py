@@ -10,6 +10,7 @@ from torch_polar.kernels import activation
 from torch_polar.nn import ModReLU
 from torch_polar.nn.functional import modrelu
 
+pytestmark = pytest.mark.usefixtures("route")
 both_kinds = pytest.mark.parametrize("form", [tp.cart, tp.to_polar], ids=["plain", "polar"])
 
 

@@ -112,7 +112,13 @@ def test_recurrence_checks_its_arguments(kind):
 @needs_native
 def test_scan_checks_its_arguments():
     a, b, initial = scan_arguments()
-    for bad in [(a, b, b, 1), (a, b, initial, 2), (a.cdouble(), b, initial, 1), (a[0], b, a, 1)]:
+    for bad in [
+        (a[:2], b, initial, 1),
+        (a, b, b, 1),
+        (a, b, initial, 2),
+        (a.cdouble(), b, initial, 1),
+        (a[0], b, a, 1),
+    ]:
         with pytest.raises(RuntimeError, match="torch_polar::scan"):
             scan.op(*bad)
 

@@ -72,7 +72,8 @@ class _Scan(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         run: Any = _backward_twin if needs_twin(grad) else backward_op
-        return *run(grad, *ctx.saved_tensors, ctx.dim), None
+        grad_a, grad_b, grad_initial = run(grad, *ctx.saved_tensors, ctx.dim)
+        return grad_a, grad_b, grad_initial if ctx.needs_input_grad[2] else None, None
 
 
 LIBRARY.impl("scan", _Scan.apply, "Autograd")

@@ -8,7 +8,7 @@ from torch.autograd import Function
 
 from torch_polar import _torch_private as private
 from torch_polar.functions import cart, to_polar
-from torch_polar.kernels import activation
+from torch_polar.kernels import activation, shortcut
 from torch_polar.operands import result_dtype
 from torch_polar.tensors import PlanarTensor, PolarTensor
 
@@ -35,6 +35,9 @@ def modrelu(z: Tensor, bias: Tensor) -> Tensor:
     >>> modrelu(torch.tensor([3 + 4j, 1j]), torch.tensor(-2.5))
     tensor([1.5000+2.j, 0.0000+0.j])
     """
+    compiling = torch.compiler.is_compiling()
+    if not compiling and (result := shortcut("modrelu", z, bias)) is not NotImplemented:
+        return result
     if not isinstance(z, Tensor) or not z.is_complex():
         raise TypeError(f"modrelu(): z must be a complex tensor, but got {_kind(z)}")
     if not isinstance(bias, Tensor) or not bias.is_floating_point():
@@ -45,9 +48,7 @@ def modrelu(z: Tensor, bias: Tensor) -> Tensor:
     transforming = private.is_transforming()
     if not isinstance(private.unwrap_transforms(z) if transforming else z, PolarTensor):
         return activation.differentiable_modrelu(z, bias, dtype)
-    if (
-        transforming or torch.compiler.is_compiling()
-    ):  # These would not keep a Function's derivative.
+    if transforming or compiling:  # These would not keep a Function's derivative.
         return to_polar(activation.differentiable_modrelu(cart(z), bias, dtype))
     return _PolarModReLU.apply(z, bias, dtype)
 
