@@ -7,6 +7,7 @@ import torch
 from nn.helpers import (
     CELLS,
     LAYERS,
+    DenseRNN,
     assert_near,
     assert_same_function,
     every,
@@ -140,16 +141,29 @@ def test_compiles_to_graphs_that_ignore_the_length(kind):
     assert len(sizes) == 2 and max(sizes) < 100  # Forward and backward, once each.
 
 
+@pytest.mark.parametrize("form", [tp.cart, tp.to_polar], ids=["plain", "polar"])
+def test_compiled_modrelu_keeps_the_kind_and_the_gradient_at_zero(form):
+    def function(z, bias):
+        return nn.functional.modrelu(form(z), bias)
+
+    z, bias = torch.randn(3, 4, dtype=torch.complex128), torch.tensor([-0.5, 0, 0.5, 0]).double()
+    z[0] = 0
+    leaves = [z.requires_grad_(), bias.requires_grad_()]
+    actual = torch.compile(function, fullgraph=True, backend="aot_eager")(z, bias)
+    assert type(actual) is type(form(z))
+    assert_same_function([tp.cart(actual)], [tp.cart(function(z, bias))], leaves, 1e-14)
+
+
 class Everything(torch.nn.Module):
     def __init__(self):
         super().__init__()
         self.unitary = make(nn.UnitaryRNN, 3, 6, batch_first=True)
-        self.eunn, self.lru = make(nn.EUNN, 6, 6), make(nn.LRU, 6, 4)
+        self.dense, self.lru = make(DenseRNN, 6, 6), make(nn.LRU, 6, 4)
         self.cells = torch.nn.ModuleList(make(kind, 4, 6) for kind in CELLS.values())
         self.activation = make(lambda _, n, dtype: nn.ModReLU(n, dtype=dtype))
 
     def forward(self, x):
-        output, h = self.eunn(self.unitary(x)[0].conj())
+        output, h = self.dense(self.unitary(x)[0].conj())
         output, last = self.lru(tp.linear_scan(0.5 * h, output, 0))
         return output, self.activation(self.cells[1](last[0], self.cells[0](last[0])))
 

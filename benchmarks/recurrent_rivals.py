@@ -1,0 +1,31 @@
+"""Times the unitary layers beside torch.compile of the plain cell, and beside complextorch's.
+
+The second needs `pip install complextorch`.
+"""
+
+from collections.abc import Iterator
+
+import torch
+from complextorch.nn import UnitaryRNN  # type: ignore[import-not-found]
+from harness import Case, main
+from recurrent import INPUTS, SIZES, layer_step, plain_forms, plain_step, problem
+
+import torch_polar as tp
+
+
+def cases() -> Iterator[Case]:
+    for kind in (tp.nn.UnitaryRNN, tp.nn.EUNN):
+        for size in SIZES:
+            layer, x = problem(kind, *size)
+            torch.compiler.reset()
+            peers = plain_forms(layer, x, torch.compile(plain_step, fullgraph=True, dynamic=False))
+            yield Case(f"compiled cell, {kind.__name__} {size}", 1, layer_step(layer, x), peers)
+    for size in SIZES:
+        layer, x = problem(tp.nn.UnitaryRNN, *size)
+        # Its W is dense: the Cayley transform of a skew-Hermitian parameter.
+        theirs = layer_step(UnitaryRNN(INPUTS, size[1]), x.to(torch.complex64))
+        yield Case(f"complextorch {size}", 1, layer_step(layer, x), [theirs])
+
+
+if __name__ == "__main__":
+    main(__doc__, cases)
