@@ -35,6 +35,7 @@ forbid_data_access = torch._C._set_throw_on_mutable_data_ptr
 no_dispatch_modes = _python_dispatch._disable_current_modes
 set_conj = torch._C._set_conj
 set_neg = torch._C._set_neg
+native_pad = torch._C._nn.pad  # What Dynamo records for F.pad.
 negated_view = torch._neg_view
 share_storage = torch._functionalize_unsafe_set  # type: ignore[attr-defined]
 elementwise_strides = torch._prims_common.compute_elementwise_output_strides

@@ -275,4 +275,5 @@ for _name, _function, _arguments in [
     *((function.__name__, function, "Tensor z") for function in (exp, to_polar, cart)),
 ]:
     _API.define(f"{_name}({_arguments}) -> Tensor", tags=[torch.Tag.pt2_compliant_tag])
-    _API.impl(_name, _function, "CompositeImplicitAutograd")
+    for _key in ("CompositeImplicitAutograd", "FuncTorchDynamicLayerFrontMode"):
+        _API.impl(_name, _function, _key)

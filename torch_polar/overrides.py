@@ -132,7 +132,7 @@ def matrix_rank(*args: Any, out: Tensor | None = None, **kwargs: Any) -> Tensor:
         return torch.add(rank, 0, out=out)
 
 
-@override(F.pad)
+@override(F.pad, private.native_pad)
 def pad(input: Tensor, pad: Any, mode: str = "constant", value: float | None = None) -> Tensor:
     """Torch pads circularly into the result of a factory, which is plain."""
     if mode != "circular" or not isinstance(input, PolarTensor):

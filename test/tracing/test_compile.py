@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 from common import assert_close, random_polar
 from torch import view_as_complex, view_as_real
 from torch._dynamo.exc import BackendCompilerFailed
@@ -27,6 +28,11 @@ def written_through_parts(z, w, x, r):
     y.real.add_(r)
     view_as_real(y)[0].mul_(2)
     y.imag[:, 1] = 0.5
+    return y
+
+
+def written_through_conj(z, w, x, r):
+    y = z.clone()
     y.conj().add_(x)
     y.conj().imag.sub_(r)
     return y
@@ -44,6 +50,7 @@ PROGRAMS = {
     "fallback": lambda z, w, x, r: tp.to_polar(torch.fft.fft(z * w + x) @ w.mH).sqrt(),
     "products": lambda z, w, x, r: (z.prod(0), z.cumprod(1), w.prod()),
     "movement": lambda z, w, x, r: torch.cat((z.roll(1, 0), w.flip(1)))[::2].T.reshape(-1),
+    "padding": lambda z, w, x, r: [F.pad(z, (1, 2), mode) for mode in ("constant", "circular")],
     "conjugated result": lambda z, w, x, r: (z * w).conj(),
     "several conjugated views": lambda z, w, x, r: ((z * w).conj()[2], z.conj()[1], w.mH.conj()),
     "parts": lambda z, w, x, r: z.real * w.conj().imag + view_as_real(z).flatten(1)[:, ::2],
@@ -57,7 +64,9 @@ PROGRAMS = {
     ),
     "in place": scaled_in_place,
     "writes to parts": written_through_parts,
+    "writes to conj": written_through_conj,
 }
+STATIC_IN_TORCH = {"writes to conj"}  # It fixes the sizes of a plain tensor too.
 
 
 def arguments(rows=4, columns=6, requires_grad=True):
@@ -92,6 +101,13 @@ def test_traced(name):
     )
 
 
+def test_torch_func_inside():
+    def program(r):
+        return torch.vmap(torch.func.grad(lambda r: (tp.cis(r) * r + 1).abs().sum()))(r)
+
+    check(torch.compile(program, fullgraph=True, backend="aot_eager"), program, [torch.rand(3, 4)])
+
+
 def test_own_derivatives_are_kept():
     def program(z):
         return z.angle() + torch.angle(z), z.prod()
@@ -106,7 +122,7 @@ def test_dynamic_shapes_and_new_values_compile_once(name):
     compiled = torch.compile(PROGRAMS[name], fullgraph=True, dynamic=True, backend=counter)
     for shape in ((5, 7), (6, 9)):
         check(compiled, PROGRAMS[name], arguments(*shape))
-    assert counter.frame_count == 1
+    assert counter.frame_count == 1 or name in STATIC_IN_TORCH
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
