@@ -27,7 +27,7 @@ def _bytes_saved(call: Call) -> float:
     storages = {}
 
     def record(tensor: torch.Tensor) -> torch.Tensor:
-        if tensor.dim():
+        if tensor.numel() > 1:
             storage = tensor.untyped_storage()
             storages[id(storage)] = storage
         return tensor
