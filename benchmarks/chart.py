@@ -6,6 +6,7 @@ import matplotlib as mpl
 from harness import Result
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from programs import HELD_OUT
 
 _COLOURS = {"complex64": "#2166ac", "swapped": "#92c5de", "ported": "#2166ac"}
 _LEGENDS = {"swapped": "only polar swapped", "ported": "ported"}
@@ -32,7 +33,7 @@ def _panel(axes: Axes, results: list[Result], labels: list[str], ticks: list[flo
     axes.set_xscale("log")
     axes.set_xticks(ticks, [f"{tick:g}x" for tick in ticks])
     axes.minorticks_off()
-    axes.set_yticks(range(len(names)), names)
+    axes.set_yticks(range(len(names)), [name + "*" * (name in HELD_OUT) for name in names])
     axes.margins(x=0.12, y=0.01)
     axes.set_xlim(left=0.8)
     axes.axvline(1, color="0.3", linewidth=0.8)
@@ -47,7 +48,7 @@ def draw(ops: list[Result], programs: list[Result], caption: str, path: Path) ->
     left.set_title("One op on a million complex64 elements\nagainst the faster of torch and NumPy")
     _panel(right, programs, ["swapped", "ported"], [1, 2, 4])
     right.set_title("A whole training step\nagainst plain torch")
-    right.legend(loc="center right", frameon=False)
-    figure.supxlabel(f"Speed-up. {caption}", size=9)
+    right.legend(loc="lower right", frameon=False)
+    figure.supxlabel(f"Speed-up. {caption}. * Not tuned on, and not in the mean.", size=9)
     with mpl.rc_context({"svg.fonttype": "none", "svg.hashsalt": "torch_polar"}):
         figure.savefig(path, metadata={"Date": None})

@@ -5,9 +5,7 @@ In each expression a and b are polar, x is plain complex, and r and t are real.
 
 import subprocess
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import torch
 from harness import Call, Case, Meter, expression, main, polar_and_plain, same
@@ -37,14 +35,12 @@ def _bytes_saved(call: Call) -> float:
     return sum(storage.nbytes() for storage in storages.values())
 
 
-def _seconds_to_import(module: str) -> float:
-    script = f"from time import time; start = time(); import {module}; print(time() - start)"
-    return float(subprocess.check_output([sys.executable, "-c", script]))
-
-
-def _least_reported(calls: Sequence[Callable[[], Any]]) -> list[float]:
-    rounds = [[call() for call in calls] for _ in range(4)]
-    return [min(column) for column in zip(*rounds, strict=True)]
+def _seconds_to_import(modules: Sequence[Call]) -> list[float]:
+    """From the start of one interpreter's imports, which come in the opposite order."""
+    steps = (f"import {module()}; print(time() - start)" for module in reversed(modules))
+    script = "; ".join(("from time import time; start = time()", *steps))
+    runs = [subprocess.check_output([sys.executable, "-c", script]).split() for _ in range(3)]
+    return min([*map(float, reversed(run))] for run in runs)
 
 
 def cases() -> Iterator[Case]:
@@ -58,8 +54,9 @@ def cases() -> Iterator[Case]:
     saved = Meter("B", lambda calls: list(map(_bytes_saved, calls)))
     for source in EXPRESSIONS:
         yield expression(source, 1, "saved for backward", **values)._replace(meter=saved)
-    ours, peer = (partial(_seconds_to_import, name) for name in ("torch_polar", "torch"))
-    yield Case("import, with torch's own", 1 / 1.2, ours, [peer], meter=Meter("s", _least_reported))
+    meter = Meter("s", _seconds_to_import)
+    name = "import of torch and torch_polar, against torch alone"
+    yield Case(name, 1 / 1.2, lambda: "torch_polar", [lambda: "torch"], meter=meter)
 
 
 if __name__ == "__main__":

@@ -72,7 +72,7 @@ def table(results: Iterable[Result]) -> None:
 def setting(threads: int) -> str:
     return (
         f"torch {torch.__version__}, NumPy {np.__version__}, {torch_polar.cpu_capability()}, "
-        f"{threads} thread(s)"
+        f"{threads} thread{'s' * (threads > 1)}"
     )
 
 

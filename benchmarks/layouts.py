@@ -41,6 +41,7 @@ TARGETS = {
     "u.view(-1, 3).prod(0)": 0.5,
     "a.real * r": 0,
     "a + x": 0,
+    "a.add_(x)": 0,
 }
 WITH_BACKWARD = {
     "grad((a / b).abs(), (a, b), r)": 4,
@@ -81,6 +82,11 @@ def cases() -> Iterator[Case]:
     for targets, requires_grad in ((TARGETS, False), (WITH_BACKWARD, True)):
         values = _values(requires_grad)
         yield from (expression(source, target, "", **values) for source, target in targets.items())
+    parameters = polar_and_plain(ROWS, COLUMNS, requires_grad=True)
+    for parameter in parameters:
+        parameter.grad = torch.randn(ROWS, COLUMNS, dtype=torch.complex64)
+    ours, peer = (torch.optim.Adam([parameter]).step for parameter in parameters)
+    yield Case("a step of Adam on `a`", 0, ours, [peer])
 
 
 if __name__ == "__main__":

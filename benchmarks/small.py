@@ -29,7 +29,9 @@ DIFFERENTIABLE = {
     **dict.fromkeys(
         ("a.transpose(dim0=0, dim1=1)", "a.expand_as(b)", "a.unflatten(1, (4, 4))"), SPELLED
     ),
-    **dict.fromkeys(("a + b", "x + a", "a.sum()", "a @ x", "torch.fft.fft(a)"), FALLBACK),
+    **dict.fromkeys(
+        ("a + b", "x + a", "torch.add(a, b)", "a.sum()", "a @ x", "torch.fft.fft(a)"), FALLBACK
+    ),
     **dict.fromkeys(("a.real * r", "a.clone()", "torch.cat((a, b))", "a[:, order]"), FALLBACK),
 }
 IN_PLACE = {

@@ -40,6 +40,7 @@ UNARY = [
         "tp.cart(a)",
     ),
 ]
+SUMS = ["a + b", "x - a", "a.conj() - row", "1j - a", "r + a", "a + 2", "torch.sub(a, b)"]
 VIEWS = [
     *("a[1]", "a[:, 1::2]", "a[..., None]", "a.T", "a.mH", "a.real", "a.imag", "a.view(-1)"),
     *("a.reshape(1, -1)", "a.flatten()", "a.unbind()[1]", "a.chunk(2, 1)[1]", "a.diagonal()"),
@@ -56,12 +57,19 @@ WITHOUT_GRADIENT = [
 ]
 # These start in Python, and end on the short path, or are refused by it.
 OTHERS = [
-    *("a + b", "a.sum(0)", "a @ x", "a.real * r", "torch.cat((a, x))", "torch.cat((a, b.conj()))"),
+    *(
+        "a.add(b, alpha=2)",
+        "a.sum(0)",
+        "a @ x",
+        "a.real * r",
+        "torch.cat((a, x))",
+        "torch.cat((a, b.conj()))",
+    ),
     *("(a * 1).addcmul_(x, b, value=2)", "(x * 1).add_(a, alpha=2)", "(a * 1).T.cumsum_(0)"),
     *("(c := a * 1).add_(c)", "(a * 1).conj().add_(x)", "(a * 1)[:, ::2].add_(1j)"),
     "torch.view_as_real(a * 1).add_(r[..., None], alpha=0.5)",
 ]
-DIFFERENTIABLE = BINARY + UNARY + VIEWS + IN_PLACE
+DIFFERENTIABLE = BINARY + UNARY + SUMS + VIEWS + IN_PLACE
 
 
 @contextlib.contextmanager
@@ -203,7 +211,7 @@ class Functions(TorchFunctionMode):
 @pytest.mark.parametrize("kind", [Ops, Functions])
 @pytest.mark.parametrize(
     "source",
-    ["a * b", "x / a", "a ** 2", "-a", "a.abs()", "a[1]", "a.T", "a.mul_(b)", "a.add_(b)"],
+    ["a * b", "a + x", "x / a", "a ** 2", "-a", "a.abs()", "a[1]", "a.T", "a.mul_(b)", "a.add_(b)"],
 )
 def test_a_mode_sees_what_it_would_for_plain_tensors(source, kind):
     def seen(values):

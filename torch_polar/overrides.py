@@ -190,9 +190,14 @@ override(*(getattr(Tensor, name) for name in dir(Tensor) if name.endswith("data_
 
 # Hooks and recomputation run inside these, and need __torch_function__ as the forward pass did.
 _BACKWARD_PASSES = {
-    f: private.past_torch_function(f)
-    for f in (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
+    f: private.past_torch_function(f) for f in (torch.autograd.backward, torch.autograd.grad)
 }
+
+
+@override(Tensor.backward)
+def backward(z: Tensor, gradient: Tensor | None = None, **kwargs: Any) -> None:
+    """Torch's own would come back here once more, by way of torch.autograd.backward."""
+    _BACKWARD_PASSES[torch.autograd.backward](z, gradient, **kwargs)
 
 
 def _is_write(function: Callable[..., Any]) -> bool:

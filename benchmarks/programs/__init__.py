@@ -26,4 +26,5 @@ TUNED_ON = {
         hologram_sgd,
     )
 }
-PROGRAMS = TUNED_ON | {build.__name__: build for build in (qaoa_maxcut, phase_vocoder)}
+HELD_OUT = {build.__name__: build for build in (qaoa_maxcut, phase_vocoder)}
+PROGRAMS = TUNED_ON | HELD_OUT

@@ -175,8 +175,12 @@ Outputs pointwise(Op op, at::TensorList inputs, at::ScalarType dtype, unsigned n
 
   const Pointwise job = describe(op, inputs, dtype, negated);
   Outputs outputs = into;
-  if (!into[0].defined() && std::all_of(inputs.begin(), inputs.end(), is_row_major)) {
-    outputs = allocate(op, broadcast_sizes(inputs), dtype);
+  if (!into[0].defined()) {
+    // Torch's result follows the first input wherever that has a say.
+    const at::DimVector sizes = broadcast_sizes(inputs);
+    if ((inputs[0].is_contiguous() && inputs[0].sizes() == sizes) ||
+        std::all_of(inputs.begin(), inputs.end(), is_row_major))
+      outputs = allocate(op, sizes, dtype);
   }
   if (outputs[0].defined() && try_without_iterator(job, inputs, outputs)) return outputs;
 

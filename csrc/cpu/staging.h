@@ -123,17 +123,17 @@ void transfer(const Block block, T* __restrict buffer) {
     }
   };
   if (!kOut && block.column_stride == 0) {
-    const bool overlap = block.rows > 1 && block.columns * kWidth <= kGatherSlack;
-    for (int64_t row = 0; row < block.rows; ++row) {
-      T* dense = buffer + row * block.columns * kWidth;
-      const T parts[] = {static_cast<T>(at(row, 0)[0]), static_cast<T>(at(row, 0)[kWidth - 1])};
-      if (overlap) {
-        for (int i = 0; i < kGatherSlack; ++i) dense[i] = parts[i % kWidth];
-      } else {
-        for (int64_t i = 0; i < block.columns * kWidth; ++i) dense[i] = parts[i % kWidth];
+    // Short rows are filled with one store each, which the next row partly overwrites.
+    const int64_t pitch = block.columns * kWidth;
+    const auto fill_rows = [&](auto count) {
+      for (int64_t row = 0; row < block.rows; ++row) {
+        const T parts[] = {static_cast<T>(at(row, 0)[0]), static_cast<T>(at(row, 0)[kWidth - 1])};
+        for (int64_t i = 0; i < count; ++i) buffer[row * pitch + i] = parts[i % kWidth];
       }
-    }
-    return;
+    };
+    if (block.rows == 1 || pitch > kGatherSlack) return fill_rows(pitch);
+    if (pitch > 4) return fill_rows(std::integral_constant<int64_t, kGatherSlack>());
+    return fill_rows(std::integral_constant<int64_t, 4>());
   }
   const bool rows_are_nearer = block.row_stride != 0 && block.row_stride < block.column_stride;
   if (block.rows > 1 && (rows_are_nearer || block.columns < 8)) {

@@ -111,6 +111,23 @@ inline THPObjectPtr write_back(Arguments call) {
   return THPObjectPtr(Py_NewRef(target));
 }
 
+// add or sub, called from Python. Neither saves an operand, so autograd may as well see the
+// conversion.
+template <bool kSubtracts>
+THPObjectPtr combine(Arguments arguments) {
+  if (arguments.size() != 2 || !(is_polar(arguments[0]) || is_polar(arguments[1]))) return {};
+  for (PyObject* argument : arguments) {
+    const std::optional<Value> x = value_of(argument);
+    if (!x || part_type(*x) == at::kHalf) return {};
+  }
+  const auto plain = [](PyObject* x) {
+    return is_polar(x) ? unary<Op::cart, Rule::recast>(x) : THPObjectPtr(Py_NewRef(x));
+  };
+  THPObjectPtr a = plain(arguments[0]), b = plain(arguments[1]);
+  return a && b ? checked((kSubtracts ? PyNumber_Subtract : PyNumber_Add)(a.get(), b.get()))
+                : THPObjectPtr();
+}
+
 // add_ or sub_, called from Python, where autograd has nothing to record.
 template <bool kSubtracts>
 THPObjectPtr accumulate(Arguments arguments) {

@@ -27,6 +27,8 @@ inline const Entry kMethods[] = {
     {"mul_", binary_in_place<Rule::mul>},
     {"div_", binary_in_place<Rule::div>},
     {"pow_", binary_in_place<Rule::pow>},
+    {"add", combine<false>},
+    {"sub", combine<true>},
     {"add_", accumulate<false>},
     {"sub_", accumulate<true>},
     {"neg", unary<Op::neg, Rule::neg>},

@@ -103,6 +103,8 @@ inline void fill_slots(PyTypeObject* type) {
   PyNumberMethods& number = *type->tp_as_number;
   number.nb_multiply = POLAR_BINARY_SLOT(binary<Rule::mul>, "mul");
   number.nb_true_divide = POLAR_BINARY_SLOT(divide, "truediv");
+  number.nb_add = POLAR_BINARY_SLOT(combine<false>, "add");
+  number.nb_subtract = POLAR_BINARY_SLOT(combine<true>, "sub");
   number.nb_inplace_add = POLAR_BINARY_SLOT(accumulate<false>, "iadd");
   number.nb_inplace_subtract = POLAR_BINARY_SLOT(accumulate<true>, "isub");
   number.nb_inplace_multiply = POLAR_BINARY_SLOT(binary_in_place<Rule::mul>, "imul");
