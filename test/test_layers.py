@@ -11,7 +11,7 @@ LAYERS = """
     tensors operands
     dispatch
     functions derivatives
-    overrides short_path exporting serialization
+    calls serialization
     scan nn
     __init__ __main__
 """

@@ -22,12 +22,11 @@ from torch_polar.kernels import build
 
 # CUDA's sin and cos reduce a huge angle in a local array, which ordinary angles never touch.
 SINE_STACK_BYTES = 40
-# These are whole time loops, not primitives. On a GPU their twins launch the primitives of a step.
-LOOPS = [
-    f"torch_polar::{name}{suffix}"
-    for name in ("recurrence", "dense_recurrence")
-    for suffix in ("", "_backward")
-]
+# These are not primitives. Each is made of other ops, whose kernels it launches.
+COMPOSITES = """
+    recurrence recurrence_backward dense_recurrence dense_recurrence_backward
+    mul_plain_conj plain_div_conj product_gradient
+"""
 
 
 class Kernel(NamedTuple):
@@ -68,7 +67,8 @@ def main() -> None:
     if not 0 < len(kernels) == report.count("Compiling entry function"):
         sys.exit(f"Could not read the compiler's report:\n{report}")
     names = torch._C._dispatch_get_all_op_names()
-    ops = [name for name in names if name.startswith("torch_polar::") and name not in LOOPS]
+    composites = {f"torch_polar::{name}" for name in COMPOSITES.split()}
+    ops = [name for name in names if name.startswith("torch_polar::") and name not in composites]
     faults = [
         f"{name} has no CUDA kernel"
         for name in ops

@@ -1,6 +1,6 @@
 """Complex tensors stored as magnitude and phase."""
 
-from torch_polar import nn, overrides, serialization  # noqa: F401
+from torch_polar import calls, nn, serialization  # noqa: F401
 from torch_polar.conversions import track_conversions
 from torch_polar.functions import cart, cis, exp, polar, to_polar
 from torch_polar.kernels import cpu_capability

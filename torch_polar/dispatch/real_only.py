@@ -5,7 +5,7 @@ Each takes the op first, works on real and imaginary parts, and may return NotIm
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,17 +22,9 @@ from torch_polar.operands import Operand, as_planes, is_plain_complex, plane_dty
 from torch_polar.tensors import PolarTensor
 
 aten = torch.ops.aten
-_F = TypeVar("_F", bound=Callable[..., Any])
 
 RULES: dict[Op, Callable[..., Any]] = {}
-
-
-def _rule(*ops: Op) -> Callable[[_F], _F]:
-    def register(function: _F) -> _F:
-        RULES.update(dict.fromkeys(ops, function))
-        return function
-
-    return register
+_rule = functools.partial(registry.listed_in, RULES)
 
 
 def by_device(usual: Callable[..., Any], op: Op, *args: Any, **kwargs: Any) -> Any:

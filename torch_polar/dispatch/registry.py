@@ -20,12 +20,20 @@ RULES: dict[Op, Callable[..., Any]] = {}
 HANDLERS: dict[Op, Callable[..., Any]] = {}
 
 
-def rule(*ops: Op) -> Callable[[_F], _F]:
+def listed_in(table: dict[Any, Callable[..., Any]], *keys: Any) -> Callable[[_F], _F]:
     def register(function: _F) -> _F:
-        RULES.update(dict.fromkeys(ops, function))
+        table.update(dict.fromkeys(keys, function))
         return function
 
     return register
+
+
+def rule(*ops: Op) -> Callable[[_F], _F]:
+    return listed_in(RULES, *ops)
+
+
+def handler(*ops: Op) -> Callable[[_F], _F]:
+    return listed_in(HANDLERS, *ops)
 
 
 def rule_family(*ops: Op) -> Callable[[_F], _F]:
@@ -33,14 +41,6 @@ def rule_family(*ops: Op) -> Callable[[_F], _F]:
 
     def register(function: _F) -> _F:
         RULES.update({op: functools.partial(function, op) for op in ops})
-        return function
-
-    return register
-
-
-def handler(*ops: Op) -> Callable[[_F], _F]:
-    def register(function: _F) -> _F:
-        HANDLERS.update(dict.fromkeys(ops, function))
         return function
 
     return register

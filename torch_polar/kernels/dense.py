@@ -11,8 +11,8 @@ from torch import Tensor
 
 from torch_polar import _torch_private as private
 from torch_polar.kernels import activation, recurrence
-from torch_polar.kernels.fused import define_loop, is_tracing, needs_twin
-from torch_polar.kernels.primitive import LIBRARY
+from torch_polar.kernels.fused import is_tracing, needs_twin
+from torch_polar.kernels.primitive import LIBRARY, define
 from torch_polar.kernels.recurrence import by_time
 
 
@@ -96,8 +96,8 @@ def _backward_fake(*arguments: Any) -> list[Tensor]:
 
 
 _ARGUMENTS = f"Tensor matrix, {recurrence.SEQUENCE_ARGUMENTS}"
-op = define_loop("dense_recurrence", f"({_ARGUMENTS}) -> (Tensor, Tensor, Tensor)", _forward, _fake)
-backward_op = define_loop(
+op = define("dense_recurrence", f"({_ARGUMENTS}) -> (Tensor, Tensor, Tensor)", _forward, _fake)
+backward_op = define(
     "dense_recurrence_backward",
     "(Tensor? grad_states, Tensor? grad_last, Tensor states, Tensor sums, bool of_input, "
     f"{_ARGUMENTS}) -> Tensor[]",

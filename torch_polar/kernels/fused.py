@@ -4,23 +4,11 @@ Such a backward pass gives first derivatives only. All others come from the op's
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from torch_polar import _torch_private as private
-from torch_polar.kernels.primitive import LIBRARY
-
-
-def define_loop(
-    name: str, signature: str, twin: Callable[..., Any], fake: Callable[..., Any]
-) -> Any:
-    """Declares an op that tracing leaves whole, since its twin would unroll over time."""
-    LIBRARY.define(name + signature, tags=[torch.Tag.pt2_compliant_tag])
-    LIBRARY.impl(name, twin, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"{LIBRARY.ns}::{name}", fake, lib=LIBRARY)
-    return getattr(torch.ops.torch_polar, name).default
 
 
 def is_tracing() -> bool:

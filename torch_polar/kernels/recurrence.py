@@ -17,9 +17,9 @@ from torch import Tensor
 
 from torch_polar import _torch_private as private
 from torch_polar.kernels.activation import differentiable_modrelu
-from torch_polar.kernels.fused import define_loop, gradients_of, is_tracing, needs_twin
+from torch_polar.kernels.fused import gradients_of, is_tracing, needs_twin
 from torch_polar.kernels.loader import native
-from torch_polar.kernels.primitive import LIBRARY
+from torch_polar.kernels.primitive import LIBRARY, define
 from torch_polar.kernels.transitions import TRANSITIONS
 
 
@@ -90,8 +90,8 @@ def _backward_fake(*arguments: Any) -> list[Tensor]:
 
 SEQUENCE_ARGUMENTS = "Tensor weight, Tensor bias, Tensor input, Tensor initial, Tensor? batch_sizes"
 _ARGUMENTS = f"str transition, Tensor[] parameters, {SEQUENCE_ARGUMENTS}"
-op = define_loop("recurrence", f"({_ARGUMENTS}) -> (Tensor, Tensor)", twin, fake)
-backward_op = define_loop(
+op = define("recurrence", f"({_ARGUMENTS}) -> (Tensor, Tensor)", twin, fake)
+backward_op = define(
     "recurrence_backward",
     "(Tensor? grad_states, Tensor? grad_last, Tensor states, bool of_input, "
     f"{_ARGUMENTS}) -> Tensor[]",

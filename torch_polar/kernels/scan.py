@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from torch_polar import _torch_private as private
-from torch_polar.kernels.fused import define_loop, is_tracing, needs_twin
-from torch_polar.kernels.primitive import LIBRARY
+from torch_polar.kernels.fused import is_tracing, needs_twin
+from torch_polar.kernels.primitive import LIBRARY, define
 
 
 def twin(a: Tensor, b: Tensor, initial: Tensor, dim: int) -> Tensor:
@@ -51,8 +51,8 @@ def _backward_fake(
     return tuple(states.new_empty((*outer, x.shape[dim], *inner)) for x in (a, states, initial))
 
 
-op = define_loop("scan", "(Tensor a, Tensor b, Tensor initial, int dim) -> Tensor", twin, _fake)
-backward_op = define_loop(
+op = define("scan", "(Tensor a, Tensor b, Tensor initial, int dim) -> Tensor", twin, _fake)
+backward_op = define(
     "scan_backward",
     "(Tensor grad, Tensor a, Tensor states, Tensor initial, int dim) -> (Tensor, Tensor, Tensor)",
     _backward_twin,

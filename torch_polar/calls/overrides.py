@@ -1,8 +1,8 @@
-"""__torch_function__: the few calls that must be caught above autograd. All others pass through."""
+"""The few calls that must be caught above autograd. All others pass through."""
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -10,28 +10,17 @@ from torch import Tensor
 
 from torch_polar import _torch_private as private
 from torch_polar.derivatives import Abs, Angle, Product, ViewAsReal
-from torch_polar.dispatch.fallback import map_tensors, read, tensors_in
+from torch_polar.dispatch.fallback import map_tensors, read
+from torch_polar.dispatch.registry import listed_in
 from torch_polar.dispatch.staging import updated
-from torch_polar.exporting import record_constant
-from torch_polar.functions import cart, plain_gradient, to_polar
-from torch_polar.kernels import shortcut
+from torch_polar.functions import cart, to_polar
 from torch_polar.kernels.devices import has_complex
-from torch_polar.short_path import FAMILY_OF, SHORTCUTS
-from torch_polar.tensors import PlanarTensor, PolarTensor, RealView
+from torch_polar.tensors import PlanarTensor, PolarTensor
 from torch_polar.tensors.no_memory import refuse
-
-_F = TypeVar("_F", bound=Callable[..., Any])
 
 # An override is tried after torch has parsed the arguments, and may return NotImplemented.
 OVERRIDES: dict[Callable[..., Any], Callable[..., Any]] = {}
-
-
-def override(*functions: Callable[..., Any]) -> Callable[[_F], _F]:
-    def register(function: _F) -> _F:
-        OVERRIDES.update(dict.fromkeys(functions, function))
-        return function
-
-    return register
+override = functools.partial(listed_in, OVERRIDES)
 
 
 def _needs_derivative(z: object) -> bool:
@@ -188,63 +177,6 @@ for _name in ("numpy", "tolist", "__dlpack__", "share_memory_", "is_shared"):
 override(*(getattr(Tensor, name) for name in dir(Tensor) if name.endswith("data_ptr")))(refuse)
 
 
-# Hooks and recomputation run inside these, and need __torch_function__ as the forward pass did.
-_BACKWARD_PASSES = {
-    f: private.past_torch_function(f) for f in (torch.autograd.backward, torch.autograd.grad)
-}
-
-
-@override(Tensor.backward)
-def backward(z: Tensor, gradient: Tensor | None = None, **kwargs: Any) -> None:
-    """Torch's own would come back here once more, by way of torch.autograd.backward."""
-    _BACKWARD_PASSES[torch.autograd.backward](z, gradient, **kwargs)
-
-
-def _is_write(function: Callable[..., Any]) -> bool:
-    name = getattr(function, "__name__", "")
-    return name.startswith(("__i", "__set")) or (name.endswith("_") and not name.endswith("__"))
-
-
-def _torch_function(
-    cls: type,
-    function: Callable[..., Any],
-    types: tuple[type, ...],
-    args: tuple[Any, ...] = (),
-    kwargs: dict[str, Any] | None = None,
-) -> Any:
-    if torch.compiler.is_dynamo_compiling():  # The next stage of the compiler comes here again.
-        with private.no_torch_function():
-            return function(*args, **(kwargs or {}))
-    if torch.compiler.is_exporting() and private.is_recording_calls() and not _is_write(function):
-        args = map_tensors(record_constant, args)
-    if not kwargs:
-        kwargs = {}
-        if function in SHORTCUTS and (result := SHORTCUTS[function](*args)) is not NotImplemented:
-            return result
-    if (
-        function in OVERRIDES
-        and (result := OVERRIDES[function](*args, **kwargs)) is not NotImplemented
-    ):
-        return result
-    if (
-        function in FAMILY_OF
-        and (result := shortcut(FAMILY_OF[function], function, args, kwargs)) is not NotImplemented
-    ):
-        return result
-    if function in _BACKWARD_PASSES:
-        return _BACKWARD_PASSES[function](*args, **kwargs)
-    if len(types) > 1 and not {PolarTensor, RealView, Tensor}.issuperset(types):
-        # Another subclass has a say, and knows nothing of ours.
-        written = tensors_in(args[0] if args and _is_write(function) else None, kwargs.get("out"))
-        if not any(isinstance(tensor, PlanarTensor) for tensor in written):
-            return function(*map_tensors(cart, args), **map_tensors(cart, kwargs))
-    with private.no_torch_function():
-        return function(*args, **kwargs)
-
-
-PlanarTensor.__torch_function__ = classmethod(_torch_function)  # type: ignore[assignment]
-
-
 def _successor(z: PolarTensor, value: Tensor) -> Tensor:
     """`z.data = z.data - step` must not drift any more than `z -= step` does."""
     old, new = ((x.dtype, x.device, x.shape, x.stride()) for x in (z, value))
@@ -267,42 +199,3 @@ def set_data(tensor: PlanarTensor, value: object) -> None:
             f"{value.dtype}: use copy_ to write to it, or replace the tensor itself"
         )
     tensor._rebind(value)  # type: ignore[arg-type]
-
-
-def _can_take_data(tensor: Tensor, source: Tensor) -> bool:
-    """Guards `plain.data = polar`, which asks no subclass and would leave `plain` no memory."""
-    if type(tensor) is not type(source) and isinstance(source, PlanarTensor):
-        if private.torch_function_enabled():  # The assignment itself, not Module.to asking ahead.
-            raise RuntimeError(
-                "a plain tensor cannot take a polar one as its data: assign torch_polar.cart(z), "
-                "or make a new nn.Parameter(z) to keep it polar"
-            )
-        return False
-    if isinstance(tensor, PlanarTensor) and tensor.is_complex() != source.is_complex():
-        return False
-    return private.decompose(private.has_compatible_shallow_copy_type, tensor, source)
-
-
-_ATEN = torch.library.Library("aten", "IMPL")
-_ATEN.impl(private.has_compatible_shallow_copy_type, _can_take_data, "PythonTLSSnapshot")
-
-
-def _of_same_kind(original: Tensor, value: Tensor) -> Tensor:
-    """Where torch hands `value`'s memory over to `original`, the two must be of one kind."""
-    return to_polar(value) if isinstance(original, PolarTensor) else cart(value)
-
-
-private.convert_parametrized_values(_of_same_kind)
-
-
-@override(Tensor.module_load)
-def module_load(tensor: Tensor, other: Tensor, assign: bool = False) -> Tensor:
-    return _of_same_kind(tensor, other).detach() if assign else NotImplemented
-
-
-def _plain_gradient(gradient: Tensor | None) -> Tensor | None:
-    """A polar `grad_outputs`, hook or custom backward can make that of any tensor polar."""
-    return plain_gradient(gradient) if isinstance(gradient, PlanarTensor) else gradient
-
-
-private.convert_gradients(_plain_gradient)
