@@ -10,7 +10,7 @@ import torch
 import torch.utils._pytree as pytree
 from torch import Tensor
 from torch._C import DispatchKey, DispatchKeySet
-from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.fake_tensor import FakeTensor, UnsupportedMutationAliasingException
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.nn.utils import parametrize
 from torch.utils import _python_dispatch
@@ -23,10 +23,13 @@ _T = TypeVar("_T", bound=Tensor)
 
 Op = torch._ops.OpOverload
 TensorBase = torch._C.TensorBase
+CannotTraceAlias = UnsupportedMutationAliasingException  # Dynamo then runs the code eagerly.
 TRACING_TYPES = (FakeTensor, FunctionalTensor)
 
 no_torch_function = torch._C.DisableTorchFunctionSubclass
 torch_function_enabled = torch._C._is_torch_function_enabled
+assert_on_device = torch._assert_async
+is_jit_tracing = torch._C._is_tracing
 below_autograd = torch._C._AutoDispatchBelowAutograd
 collate_functions = collate.default_collate_fn_map
 current_autograd_node = torch._C._current_autograd_node
@@ -67,9 +70,34 @@ def is_functional(tensor: Tensor) -> bool:
     return type(tensor) is FunctionalTensor
 
 
+def was_written(tensor: Tensor) -> bool:
+    """Whether it is part of such a graph, which has written to its storage."""
+    return type(tensor) is FunctionalTensor and torch._functionalize_has_data_mutation(tensor.elem)  # type: ignore[attr-defined]
+
+
+def example_of(size: int) -> int:
+    """The value that a dynamic size has in the call being traced. Reading it adds no guard."""
+    return size.node.hint if isinstance(size, torch.SymInt) else size
+
+
+def always_holds(condition: bool) -> bool:
+    from torch.fx.experimental.symbolic_shapes import statically_known_true  # Slow to import.
+
+    return statically_known_true(condition)
+
+
 def is_view(tensor: Tensor) -> bool:
     """As autograd sees it."""
     return tensor._is_view()
+
+
+def base_of(tensor: Tensor) -> Tensor | None:
+    return tensor._base
+
+
+def is_one_of_several_views(plane: Tensor) -> bool:
+    """Whether it comes from an op such as `chunk`, in a graph as for `is_functional`."""
+    return torch._functionalize_is_multi_output_view(plane.elem)  # type: ignore[attr-defined]
 
 
 def is_recording_calls() -> bool:
@@ -192,6 +220,13 @@ def unwrap_transforms(tensor: Tensor) -> Tensor:
     return tensor
 
 
+def never_compile_alone(function: Callable[..., Any]) -> None:
+    """Dynamo may still inline it. But if it is called eagerly, all that it calls is eager too."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+
+
 def past_torch_function(function: Any) -> Callable[..., Any]:
     """A Python function of torch's that skips its own __torch_function__ check, and only that."""
     checks = dict.fromkeys(("has_torch_function", "has_torch_function_unary"), lambda _: False)
@@ -222,6 +257,59 @@ def convert_gradients(convert: Callable[[Tensor | None], Tensor | None]) -> None
 
     torch.autograd._engine_run_backward = run_and_convert
     torch.autograd.graph._engine_run_backward = run_and_convert
+
+
+def inspect_torchscript_saves(inspect: Callable[[list[Any]], None]) -> None:
+    """Has TorchScript show its attributes and constants first. It reads their memory directly."""
+
+    def contents(script: Any) -> list[Any]:
+        attributes, functions = [], [script]
+        if isinstance(script, torch._C.ScriptModule):
+            found = torch._C._jit_debug_module_iterators(script)  # type: ignore[attr-defined]
+            attributes, modules = found["named_attributes_r"], found["modules"]
+            functions = [m._get_method(name) for m in modules for name in m._method_names()]
+        graphs = [function.inlined_graph for function in functions]  # They own their nodes.
+        nodes = (node for graph in graphs for node in graph.findAllNodes("prim::Constant"))
+        constants = [n.t("value") for n in nodes if n.hasAttributes() and n.kindOf("value") == "t"]
+        return tree_leaves((attributes, constants))
+
+    def guarded(save: Callable[..., Any]) -> Callable[..., Any]:
+        def inspect_and_save(script: Any, *args: Any, **kwargs: Any) -> Any:
+            inspect(contents(script))
+            return save(script, *args, **kwargs)
+
+        return inspect_and_save
+
+    for cls in (torch._C.ScriptModule, torch._C.ScriptFunction):
+        for name in [name for name in vars(cls) if name.startswith(("save", "_save"))]:
+            setattr(cls, name, guarded(getattr(cls, name)))
+
+
+def wrap_graph_boundary(
+    cls: type, copy_input: Callable[..., Any], remake_view: Callable[..., Any]
+) -> None:
+    """Each function replaces one of AOTAutograd's, and gets that as its first argument."""
+    from torch._functorch._aot_autograd import (
+        graph_capture_wrappers,
+        graph_compile,
+        runtime_wrappers,
+    )
+
+    def count_written(usual: Callable[..., list[int]], outer: Any, inner: Any) -> list[int]:
+        """Torch forgets the planes of written inputs when it tells saved tensors from results,
+        and Inductor then compiles the backward pass for the wrong strides."""
+        written = usual(outer, inner)
+        inputs = (getattr(meta, "original_subclass", None) for meta in outer.subclass_inp_meta)
+        if any(isinstance(tensor, cls) for tensor in inputs):
+            inner.num_forward += len(written) - inner.num_mutated_inp_runtime_indices
+        return written
+
+    for module, name, wrapper in (
+        (graph_capture_wrappers, "maybe_to_fresh_input", copy_input),
+        (graph_compile, "compute_inner_mutated_inp_indices_from_subclass_meta", count_written),
+        (runtime_wrappers, "gen_alias_from_base", remake_view),
+    ):
+        setattr(module, name, functools.partial(wrapper, getattr(module, name)))
 
 
 def wait_for_collective(result: Tensor) -> Tensor:

@@ -115,7 +115,11 @@ def eunn_copy(polar: Polar, small: bool) -> Program:
         return train(_recall_loss(torch.stack(states), readout, y), parameters, h)
 
     def ported() -> Results:
-        state = {"theta": theta, "phi": phi, "omega": omega, "bias": bias}
+        # The layer's phases come before its rotations, so these move on to the next factor.
+        first, second = by_layer(phi)
+        turns = torch.stack((first, F.pad(first[1:], (0, 1)) + second), -1).flatten()
+        state = {"theta": theta, "phi": F.pad(-first[1:], (n // 2, 0)), "bias": bias}
+        state["omega"] = omega + turns
         state["input_weight"] = _as_input_weight(embedding)
         states, h = functional_call(layer, state, F.one_hot(x).float())
         return train(_recall_loss(states, readout, y), parameters, h[0])

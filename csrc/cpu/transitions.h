@@ -221,7 +221,7 @@ class Unitary {
 };
 
 // W = D L[n] ... L[1], where a layer L takes neighbours (a, b) to
-// (exp(i phi) (a cos theta - b sin theta), a sin theta + b cos theta).
+// (c cos theta - b sin theta, c sin theta + b cos theta), with c = exp(i phi) a.
 //
 // Even and odd units are held apart, so that partners share a lane. Backward undoes each layer
 // instead of remembering its input, and so needs no more memory at full capacity.
@@ -255,9 +255,9 @@ class Rotations {
       const Half first = x.first(layer), second = x.second(layer);
       const Complex<T>*theta = thetas_.data() + layer * pairs, *phi = phis_.data() + layer * pairs;
       for (int64_t i = 0; i < pairs; ++i) {
-        Complex<T> a = first.get(i), b = second.get(i);
+        Complex<T> a = phi[i] * first.get(i), b = second.get(i);
         rotate(a, b, theta[i]);
-        first.set(i, phi[i] * a), second.set(i, b);
+        first.set(i, a), second.set(i, b);
       }
     }
     const auto diagonal = diagonal_.view();
@@ -276,16 +276,14 @@ class Rotations {
       const Complex<T>*theta = thetas_.data() + layer * pairs, *phi = phis_.data() + layer * pairs;
       Complex<T>* sums = grad_.data() + layer * pairs;
       for (int64_t i = 0; i < pairs; ++i) {
-        Complex<T> a = conj(phi[i]) * x_first.get(i), b = x_second.get(i);
-        Complex<T> grad_a = conj(phi[i]) * g_first.get(i), grad_b = g_second.get(i);
+        Complex<T> a = x_first.get(i), b = x_second.get(i);
+        Complex<T> grad_a = g_first.get(i), grad_b = g_second.get(i);
+        rotate(a, b, conj(theta[i])), rotate(grad_a, grad_b, conj(theta[i]));
         const Lanes<T> partial = mad(a.real, grad_b.real, mad(a.imag, grad_b.imag, sums[i].real));
         sums[i] = {mad(-b.real, grad_a.real, mad(-b.imag, grad_a.imag, partial)),
                    add_angle_gradient(sums[i].imag, a, grad_a)};
-        rotate(grad_a, grad_b, conj(theta[i]));
-        g_first.set(i, grad_a), g_second.set(i, grad_b);
-        if (layer == 0) continue;
-        rotate(a, b, conj(theta[i]));
-        x_first.set(i, a), x_second.set(i, b);
+        g_first.set(i, conj(phi[i]) * grad_a), g_second.set(i, grad_b);
+        if (layer > 0) x_first.set(i, conj(phi[i]) * a), x_second.set(i, b);
       }
     }
     merge(g, [grad](int64_t j, Complex<T> z) { grad[j] = z; });

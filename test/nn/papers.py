@@ -31,7 +31,7 @@ def jing_matrix(theta, phi, omega, capacity):
         matrix = torch.eye(n, dtype=torch.complex128)
         for i, (t, p) in zip(range(layer % 2, n - 1, 2), angles, strict=False):
             turn = torch.exp(1j * p)
-            block = torch.stack((turn * t.cos(), -turn * t.sin(), t.sin(), t.cos()))
+            block = torch.stack((turn * t.cos(), -t.sin(), turn * t.sin(), t.cos()))
             matrix[i : i + 2, i : i + 2] = block.view(2, 2)
         product = matrix @ product
     assert next(angles, None) is None

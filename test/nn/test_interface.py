@@ -188,13 +188,14 @@ def test_checks_capacity_and_ring():
         nn.LRU(3, 6, r_max=1.1)
 
 
-@needs_native
 def test_refuses_a_damaged_permutation():
     layer = nn.UnitaryRNN(3, 6)
     for value in (6, -1, int(layer.permutation[1])):
         layer.permutation[0] = value
         with pytest.raises(RuntimeError, match="permutation must hold"):
             layer(torch.zeros(2, 3))
+        with pytest.raises(RuntimeError, match="permutation must hold"):
+            torch.func.grad(lambda x: layer(x)[0].abs().sum())(torch.zeros(2, 3))
 
 
 def saved_bytes(layer, length):

@@ -20,6 +20,7 @@ from nn.helpers import (
 from torch.nn.utils.rnn import pack_sequence, unpack_sequence
 
 from torch_polar import nn
+from torch_polar.kernels.transitions import rotations
 
 
 def assert_matches_paper(layer, length, batch, is_complex=False, device="cpu"):
@@ -67,6 +68,7 @@ def test_any_shape_and_capacity(hidden, inputs, length, batch, data):
 )
 def test_forms_the_matrix_where_that_pays(hidden, capacity, length, batch, is_dense):
     layer = make(nn.EUNN, 2, hidden, capacity=capacity)
+    layer.bias.data.clamp_(max=0)  # Among so many z, one would be small enough to magnify rounding.
     output = layer(torch.randn(length, batch, 2, dtype=torch.float64))[0]
     assert ("Dense" in output.grad_fn.name()) == is_dense
     if is_dense:
@@ -143,9 +145,15 @@ def test_norm_survives_a_long_run(kind, hidden):
 
 
 def test_full_capacity_has_the_dimension_of_the_unitary_group():
+    def matrix(theta, phi, omega):
+        return torch.view_as_real(rotations(theta, phi, omega)(torch.eye(len(omega))))
+
     for hidden in (2, 5, 6):
         layer = nn.EUNN(1, hidden, hidden)
-        assert sum(p.numel() for p in (layer.theta, layer.phi, layer.omega)) == hidden**2
+        angles = tuple(p.double() for p in (layer.theta, layer.phi, layer.omega))
+        parts = torch.autograd.functional.jacobian(matrix, angles)
+        jacobian = torch.cat(parts, -1).flatten(0, -2)
+        assert jacobian.shape[1] == torch.linalg.matrix_rank(jacobian) == hidden**2
 
 
 def small_problem(kind):

@@ -9,6 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from torch_polar import _torch_private as private
+
 Map = Callable[[Tensor], Tensor]
 
 
@@ -18,6 +20,9 @@ def _phasor(angle: Tensor) -> Tensor:
 
 def unitary(angles: Tensor, reflections: Tensor, permutation: Tensor) -> Map:
     """W = D3 R2 F^-1 D2 P R1 F D1, where (P h)[k] = h[permutation[k]]."""
+    if not private.is_batched(permutation):
+        is_valid = permutation.sort().values == torch.arange(len(permutation), device=angles.device)
+        private.assert_on_device(is_valid.all(), "the permutation must hold each unit once")
     d1, d2, d3 = _phasor(angles)
     lengths = reflections.square().sum((1, 2), keepdim=True).sqrt()
     v1, v2 = torch.complex(*(reflections / lengths).unbind(-1))
@@ -42,11 +47,13 @@ def rotations_in_layer(layer: int, hidden: int) -> int:
 def rotations(theta: Tensor, phi: Tensor, omega: Tensor) -> Map:
     """W = D L[n] ... L[1]. `theta` and `phi` list the rotations of L[1], then those of L[2]...
 
-    A rotation takes (a, b) to (exp(i phi) (a cos theta - b sin theta), a sin theta + b cos theta).
+    A rotation takes (a, b) to (c cos theta - b sin theta, c sin theta + b cos theta), where
+    c = exp(i phi) a. Were phi applied last, some of it would only repeat omega, and even at full
+    capacity W could not be every unitary matrix.
     """
     hidden, turn, cos, sin = len(omega), _phasor(phi), theta.cos(), theta.sin()
     own = torch.stack((turn * cos, cos), -1).flatten()
-    other = torch.stack((-turn * sin, sin), -1).flatten()
+    other = torch.stack((-sin, turn * sin), -1).flatten()
     units = torch.arange(hidden, device=omega.device)
     layers: list[tuple[Tensor, Tensor, Tensor]] = []
     start = 0
