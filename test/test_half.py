@@ -108,3 +108,11 @@ def test_constructors(make):
     make(coarse).real.sum().backward()
     make(x.requires_grad_()).real.sum().backward()
     assert_close(coarse.grad, x.grad.bfloat16(), rtol=0.05, atol=0.05)
+
+
+def test_autocast_gives_single_precision_as_for_torch_polar():
+    t = torch.randn(4).half().requires_grad_()
+    with torch.autocast("cpu", torch.float16):
+        z, expected = tp.polar(t.abs(), t), torch.polar(t.abs(), t)
+        assert z.dtype == tp.cis(t).dtype == expected.dtype == torch.complex64
+    assert_close(*(torch.autograd.grad(torch.fft.fft(x).abs().sum(), t)[0] for x in (z, expected)))

@@ -75,6 +75,8 @@ class ViewAsReal(Function):
 
 def _is_concrete(tensor: Tensor) -> bool:
     """Whether its values can be looked at: not while tracing, nor for batched gradients."""
+    if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
+        return False
     return type(tensor) is Tensor and not tensor.is_meta and not private.is_batched(tensor)
 
 
@@ -122,7 +124,7 @@ def _scanned_gradient(z: Tensor, grad: Tensor) -> Tensor:
     It is before[i] * after[i], where before[i] is the product of the conjugated factors ahead of i,
     and after[i] = grad[i] + conj(z[i + 1]) * after[i + 1]. Both are found by doubling.
     """
-    wide = widest_float(z.device).to_complex()
+    wide = torch.promote_types(z.dtype, widest_float(z.device).to_complex())
     factors = _Scaled.of(cart(z.to(wide)).conj().resolve_conj())
     before, links, after = factors.shifted(1, 1), factors.shifted(-1, 0), _Scaled.of(grad.to(wide))
     gap = 1
@@ -182,6 +184,6 @@ class Product(Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
         z, result = ctx.saved_tensors
         grad = cart(grad).to(torch.promote_types(grad.dtype, torch.complex64))
-        if type(z._phase) is Tensor:
+        if not z._is_traced():
             return _product_gradient(grad, z, result, ctx.dim), None, None
         return _traced_product_gradient(grad, *z._planes(), *result._planes(), ctx.dim), None, None

@@ -12,13 +12,18 @@ from torch_polar import _torch_private as private
 from torch_polar.dispatch.fallback import read
 from torch_polar.kernels import pointwise, shortcut
 from torch_polar.kernels.devices import has_complex
+from torch_polar.kernels.primitive import host_scalar, on_device
 from torch_polar.operands import as_planes, plane_dtype
 from torch_polar.tensors import PlanarTensor, PolarTensor
 
 
 def _is_recording() -> bool:
-    """Whether Dynamo or export is making a graph of the calls that a program makes."""
-    return torch.compiler.is_dynamo_compiling() or private.is_recording_calls()
+    """Whether Dynamo, export or torch.jit is making a graph of the calls that a program makes."""
+    return (
+        torch.compiler.is_dynamo_compiling()
+        or private.is_recording_calls()
+        or private.is_jit_tracing()
+    )
 
 
 def _polar_value(radius: Tensor, angle: Tensor) -> PolarTensor:
@@ -173,13 +178,12 @@ def _real_tensors(function: str, **arguments: object) -> list[Tensor]:
             f"{function}(): expected all tensors to be on the same device, "
             f"but got {sorted(map(str, devices))}"
         )
-    dtype, device = plane_dtype(torch.result_type(*values)), next(iter(devices), None)
+    dtype = plane_dtype(torch.result_type(*values))
+    device = next(iter(devices), None) or torch.get_default_device()
+    if dtype == torch.float16 and torch.is_autocast_enabled(device.type):
+        dtype = torch.float32  # As torch.polar has it.
     return [
-        cart(x).to(device, dtype)
-        if isinstance(x, Tensor)
-        else torch.full((), x, dtype=torch.float64, device="cpu").to(
-            device or torch.get_default_device(), dtype
-        )
+        on_device(cart(x if isinstance(x, Tensor) else host_scalar(x)).to(dtype), device)
         for x in values
     ]
 

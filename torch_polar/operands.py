@@ -60,6 +60,7 @@ def as_tensor(x: Operand) -> Tensor:
 
 def split_number(number: complex) -> tuple[float, float]:
     """Its magnitude and phase."""
+    number = number if isinstance(number, complex) else float(number)  # It may be symbolic.
     return abs(number), math.atan2(number.imag, number.real) / math.pi
 
 

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from torch_polar.functions import cart
+from torch_polar.kernels.primitive import on_device
 from torch_polar.kernels.scan import scan
 from torch_polar.tensors import PlanarTensor
 
@@ -52,7 +53,7 @@ def _prepared(name: str, x: Tensor, rank: int, dtype: torch.dtype, device: torch
     if x.device != device:
         if x.ndim or not x.is_cpu:
             raise RuntimeError(f"linear_scan(): {name} is on {x.device}, but expected {device}")
-        x = x.to(device)
+        x = on_device(x, device)
     if x.dtype != dtype:
         x = x.to(dtype)
     return x if x.ndim == rank else x.view(*[1] * (rank - x.ndim), *x.shape)

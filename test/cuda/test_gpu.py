@@ -45,7 +45,8 @@ def test_never_waits_for_the_gpu(route):
     torch.cuda.set_sync_debug_mode("error")
     try:
         work(tp.polar(r.detach(), t.detach()))
-        z = tp.polar(r, t) * torch.tensor(2.0)
+        z = tp.polar(r, t) * torch.tensor(2.0) * tp.polar(r, 0.5) * tp.polar(torch.tensor(2.0), t)
+        tp.linear_scan(torch.tensor(0.5j), z, 1)
         ((z**0.3 / z).abs() + z.angle()).sum().backward()
     finally:
         torch.cuda.set_sync_debug_mode("default")
@@ -59,6 +60,19 @@ def test_is_captured_in_a_graph(route):
     z.copy_(other)
     graph.replay()
     assert_same_bits(result, expected)
+
+
+def test_the_gradient_of_a_product_is_captured_in_a_graph():
+    def program(z):
+        return z.cumprod(1).real * z.prod(0).imag
+
+    z = random_polar(8, 40, device="cuda", requires_grad=True)
+    (expected,) = torch.autograd.grad(program(z).sum(), z)
+    leaf = z.detach().requires_grad_()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        (actual,) = torch.autograd.grad(program(leaf).sum(), leaf)
+    graph.replay()
+    assert_close(actual, expected, rtol=1e-3, atol=1e-4 * expected.abs().max().item())
 
 
 @two_gpus

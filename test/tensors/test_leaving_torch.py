@@ -134,3 +134,27 @@ def test_storages_tell_aliases_and_sizes():
 
 def test_there_is_no_cuda_array_interface(device):
     assert not hasattr(random_polar(3, device=device), "__cuda_array_interface__")
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_torchscript_saves_only_plain_tensors(tmp_path):
+    x, z = torch.randn(4, dtype=torch.complex64), random_polar(4)
+    model = torch.nn.Sequential(torch.nn.Linear(4, 3, dtype=torch.complex64))
+    torch.jit.save(torch.jit.script(model), tmp_path / "model.pt")
+    model[0].bias = torch.nn.Parameter(random_polar(3))
+    for script in (torch.jit.script(model), torch.jit.trace(lambda x: x * z, x)):
+        for target in (io.BytesIO(), tmp_path / "model.pt"):
+            with pytest.raises(RuntimeError, match=r"torch_polar\.cart"):
+                torch.jit.save(script, target)
+    assert torch.jit.load(tmp_path / "model.pt")(x).abs().min() > 0
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_jit_trace_follows_its_inputs(route):
+    def program(r, t):
+        z = tp.polar(r, t) * tp.cis(t) / tp.exp(1j * r) * tp.polar(r, 0.5)
+        y = tp.nn.functional.modrelu(tp.to_polar(z + 1), r)
+        return tp.cart(y).real + z.angle() + z.cumprod(0).imag + (z**0.3).abs()
+
+    traced, inputs = torch.jit.trace(program, (torch.ones(3), torch.zeros(3))), torch.rand(2, 3)
+    assert_close(traced(*inputs), program(*inputs))

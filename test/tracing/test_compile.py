@@ -229,3 +229,18 @@ def test_batches_cut_from_one_tensor(name):
         view = VIEWS[name](z[rows])
         assert_close(compiled(view), view * 3 + 1)
     assert counter.frame_count <= 3
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_eager_code_between_graphs(name):
+    """Dynamo stays on in a frame that it skips, and would compile the dispatch itself."""
+    eager = torch.compiler.disable(PROGRAMS[name], recursive=False)
+
+    def step(z, w, x, r):
+        results = eager(z * 2, w, x, r)
+        loss = sum(y.abs().sum() for y in results)
+        return torch.autograd.grad(loss, (z, w, x, r), materialize_grads=True)
+
+    values = arguments()
+    for a, b in zip(torch.compile(step, backend="aot_eager")(*values), step(*values), strict=True):
+        assert_close(a, b, rtol=1e-3, atol=1e-4)

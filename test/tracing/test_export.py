@@ -151,3 +151,29 @@ def test_onnx_on_the_axes_and_at_zero(tmp_path):
     radius = torch.tensor([1.0, -1.0, 0.0, 2.0, 2.0, 1e-30, 2.0])
     angle = torch.tensor([0.0, 0.0, 1.0, torch.pi, -torch.pi, 2.0, 1000.0])
     check_onnx(Roots(), (torch.rand(7), torch.rand(7)), (radius, angle), tmp_path / "model.onnx")
+
+
+class Function(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, r, t):
+        return self.function(tp.polar(r, t))
+
+
+def lowered(model, *example):
+    return torch.export.export(model, example).run_decompositions().module()
+
+
+def test_a_lowered_product_keeps_double_precision():
+    r = torch.tensor([1e50, 1 + 1e-10], dtype=torch.float64)
+    found = lowered(Function(lambda z: z.prod().abs()), r, 0 * r)(r, 0 * r)
+    assert_close(found, r.prod(), rtol=1e-13, atol=0)
+
+
+def test_a_lowered_program_has_gradients_on_the_axes_and_diagonals():
+    model = Function(lambda z: z.imag + (z * z + z).real + 3 * (-z).imag)
+    leaves = torch.tensor([2.0] * 8 + [0.0]), torch.arange(-4, 5) * torch.pi / 4
+    program, leaves = lowered(model, *leaves), [leaf.requires_grad_() for leaf in leaves]
+    check(*(torch.autograd.grad(f(*leaves).sum(), leaves) for f in (program, model)))

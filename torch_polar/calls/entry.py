@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torch_polar import _torch_private as private
-from torch_polar.calls.exporting import record_constant
+from torch_polar.calls.graphs import record_constant
 from torch_polar.calls.overrides import OVERRIDES, override
 from torch_polar.calls.short_path import FAMILY_OF, SHORTCUTS
 from torch_polar.dispatch.fallback import map_tensors, tensors_in
@@ -69,4 +69,5 @@ def _torch_function(
         return function(*args, **kwargs)
 
 
+private.never_compile_alone(_torch_function)
 PlanarTensor.__torch_function__ = classmethod(_torch_function)  # type: ignore[assignment]

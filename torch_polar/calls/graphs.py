@@ -1,5 +1,6 @@
-"""What torch.export needs: the subclass may be neither a constant of its graph nor a result."""
+"""The constants and results that a compiled or an exported graph cannot have as they are."""
 
+from collections import defaultdict
 from typing import Any
 
 import torch
@@ -8,14 +9,14 @@ from torch.fx import Interpreter
 
 from torch_polar import _torch_private as private
 from torch_polar.functions import cart, polar
-from torch_polar.tensors import PlanarTensor, PolarTensor
+from torch_polar.tensors import PlanarTensor, PolarTensor, RealView
 
 _output = Interpreter.output
 
 
 def record_constant(tensor: Tensor) -> Tensor:
     """A polar tensor that is no input, parameter or buffer is made anew in the graph."""
-    if not isinstance(tensor, PlanarTensor) or type(tensor._phase) is not Tensor:
+    if not isinstance(tensor, PlanarTensor) or tensor._is_traced():
         return tensor
     with private.no_dispatch_modes(), private.no_torch_function():
         if not isinstance(tensor, PolarTensor):
@@ -25,13 +26,39 @@ def record_constant(tensor: Tensor) -> Tensor:
     return polar(radius, angle)
 
 
-def _plain_output(*args: Any, **kwargs: Any) -> Any:
-    """Export would return a magnitude and a phase where it promised one value. No hook of a
-    subclass comes between, but it lowers a graph by running it in an fx interpreter."""
+def _without_shared_bases(results: Any) -> Any:
+    """Torch cannot train through several views of a subclass that is itself no input or result.
+
+    Nothing else can then reach it, so its real and its imaginary parts may as well be copies.
+    """
+    planar = {id(x): x for x in private.tree_leaves(results) if isinstance(x, PlanarTensor)}
+    views: dict[int, list[PlanarTensor]] = defaultdict(list)
+    for x in planar.values():
+        if private.is_functional(x._phase) and not hasattr(x, "_input") and x.requires_grad:
+            base = private.base_of(x)
+            if base is not None and base.requires_grad and id(base) not in planar:
+                views[id(base)] += [] if private.is_one_of_several_views(x._phase) else [x]
+    copies: dict[int, Tensor] = {}
+    for group in filter(lambda group: len(group) > 1, views.values()):
+        parts = {x._part() for x in group if isinstance(x, RealView)}
+        if len(group) > 2 or parts != {0, 1}:
+            raise private.CannotTraceAlias(
+                "a graph that needs gradients cannot return several views of one polar tensor: "
+                "return that tensor too, or clone the views"
+            )
+        copies |= {id(x): cart(x) for x in group}
+    if not copies:
+        return results
+    return private.tree_map_only(PlanarTensor, lambda x: copies.get(id(x), x), results)
+
+
+def _traceable_output(*args: Any, **kwargs: Any) -> Any:
+    """No hook of a subclass sees a graph's results, but torch runs it in an fx interpreter."""
     results = _output(*args, **kwargs)
     if torch.compiler.is_exporting() and not private.is_recording_calls():
+        # Export would return a magnitude and a phase where it promised one value.
         return private.tree_map_only(PlanarTensor, cart, results)
-    return results
+    return _without_shared_bases(results)
 
 
-Interpreter.output = _plain_output  # type: ignore[method-assign]
+Interpreter.output = _traceable_output  # type: ignore[method-assign]

@@ -46,3 +46,14 @@ def _plain_gradient(gradient: Tensor | None) -> Tensor | None:
 
 
 private.convert_gradients(_plain_gradient)
+
+
+def _refuse_planar(values: list[object]) -> None:
+    if any(isinstance(value, PlanarTensor) for value in values):
+        raise RuntimeError(
+            "TorchScript cannot save a polar tensor: replace it with torch_polar.cart(z) first, or "
+            "use torch.save or torch.export"
+        )
+
+
+private.inspect_torchscript_saves(_refuse_planar)

@@ -152,7 +152,7 @@ for _name in ("t", "transpose", "swapaxes", "swapdims", "squeeze", "unsqueeze", 
 
 def _number(method: Callable[[Tensor], Any], tensor: PlanarTensor) -> Any:
     """torch.tensor reads the items of a list with __torch_dispatch__ switched off."""
-    if type(tensor._phase) is not Tensor:
+    if tensor._is_traced():
         return NotImplemented
     with private.no_torch_function():
         return method(read(method.__name__, tensor))

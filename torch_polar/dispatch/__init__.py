@@ -106,4 +106,5 @@ def _dispatch(
         return _for_torch(op, types, args, kwargs or {})
 
 
+private.never_compile_alone(_dispatch)
 PlanarTensor.__torch_dispatch__ = classmethod(_dispatch)  # type: ignore[assignment]

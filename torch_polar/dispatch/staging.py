@@ -1,7 +1,7 @@
 """Lets one of torch's own ops write to polar tensors and real views, through plain stand-ins."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -28,12 +28,10 @@ def has_repeats(tensor: Tensor) -> bool:
     )
 
 
-def _without_repeats(plane: Tensor) -> Tensor:
-    sizes, strides, offset = geometry_of(plane)
-    sizes = [
-        min(size, 1) if stride == 0 else size for size, stride in zip(sizes, strides, strict=True)
-    ]
-    return plane.as_strided(sizes, strides, offset)
+def _without_repeats(plane: Tensor, strides: Sequence[int]) -> Tensor:
+    for d, stride in enumerate(strides):
+        plane = plane.narrow(d, 0, 1) if stride == 0 and plane.shape[d] > 1 else plane
+    return plane
 
 
 def resize_like(out: Tensor, result: Tensor) -> Tensor:
@@ -103,16 +101,15 @@ class Staging:
 
     def _stage_together(self, tensors: list[PlanarTensor]) -> None:
         """Lays the stand-ins out in one buffer, so that the op sees how they overlap."""
-        covers = [geometry_of(tensor._phase) for tensor in tensors]
+        covers = [tensor._cover() for tensor in tensors]
         start = min(cover.offset for cover in covers)
         end = max(cover.offset + span(cover) for cover in covers)
         buffer = None
-        for tensor in tensors:
-            planes = Planes(*map(_without_repeats, tensor._stored()))
+        for tensor, (_, strides, offset) in zip(tensors, covers, strict=True):
+            planes = Planes(*(_without_repeats(plane, strides) for plane in tensor._stored()))
             before = self._read(planes)
             buffer = before.new_empty(end - start) if buffer is None else buffer
-            sizes, strides, offset = geometry_of(planes.phase)
-            after = buffer.as_strided(sizes, strides, offset - start).copy_(before)
+            after = buffer.as_strided(planes.phase.shape, strides, offset - start).copy_(before)
             sizes, strides, offset = geometry_of(tensor)
             if isinstance(tensor, RealView):
                 stand_in = torch.view_as_real(buffer).as_strided(sizes, strides, offset - 2 * start)

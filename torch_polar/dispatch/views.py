@@ -1,7 +1,5 @@
 """Ops that alias a tensor, change its sizes and strides in place, or ask about its storage."""
 
-import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,14 +9,14 @@ from torch_polar import _torch_private as private
 from torch_polar._torch_private import Op
 from torch_polar.dispatch.fallback import map_tensors
 from torch_polar.dispatch.registry import handler
-from torch_polar.tensors import PlanarTensor, PolarTensor, RealView, geometry_of
+from torch_polar.tensors import Geometry, PlanarTensor, PolarTensor, RealView, geometry_of
 
 aten = torch.ops.aten
 
 
 def _storage_size(tensor: Tensor) -> int:
     """In elements of the tensor's own dtype."""
-    if not isinstance(tensor, PlanarTensor):
+    if not isinstance(tensor, PlanarTensor) or private.was_written(tensor._phase):
         return tensor.untyped_storage().nbytes() // tensor.itemsize
     return _storage_size(tensor._phase) * (2 if isinstance(tensor, RealView) else 1)
 
@@ -53,21 +51,25 @@ def reinterpret(op: Op, tensor: PlanarTensor, *args: Any, **kwargs: Any) -> Any:
 @handler(aten._unsafe_view.default, aten.unsafe_split.Tensor, aten.unsafe_split_with_sizes.default)
 def view(op: Op, tensor: PlanarTensor, *args: Any, **kwargs: Any) -> Any:
     """Also the handler of every op whose schema says that it is a view."""
-    wrap: Callable[..., PlanarTensor] = functools.partial(PolarTensor._wrap, base=tensor)
-    if isinstance(tensor, RealView):
-        # A trace keeps the op itself where it can: see tensors/carving.py.
-        if (
-            type(tensor._phase) is Tensor
-            or op is aten.as_strided.default
-            or not tensor._is_one_part()
-        ):
-            return reinterpret(op, tensor, *args, **kwargs)
-        wrap = tensor._part_of
-    bits = tensor.is_conj(), tensor.is_neg()
+    is_real, is_traced = isinstance(tensor, RealView), tensor._is_traced()
+    if op is aten.as_strided.default:
+        by_geometry = is_real or private.was_written(tensor._phase)
+    else:  # A trace keeps the op itself where it can: see tensors/carving.py.
+        by_geometry = isinstance(tensor, RealView) and (not is_traced or tensor._part() is None)
+    if by_geometry:
+        return reinterpret(op, tensor, *args, **kwargs)
+
+    def wrap(magnitude: Tensor, phase: Tensor, outline: Tensor) -> PlanarTensor:
+        geometry = Geometry(phase.shape, *geometry_of(outline)[1:])
+        result = tensor._make((magnitude, phase), geometry, tensor.dtype, tensor)
+        return result._with_bits(tensor.is_conj(), tensor.is_neg())
+
     magnitude, phase = op(tensor._magnitude, *args, **kwargs), op(tensor._phase, *args, **kwargs)
-    if isinstance(magnitude, Tensor):
-        return wrap((magnitude, phase))._with_bits(*bits)
-    return [wrap(planes)._with_bits(*bits) for planes in zip(magnitude, phase, strict=True)]
+    needs_outline = is_real or private.is_functional(tensor._phase)
+    outline = op(_outline(tensor), *args, **kwargs) if needs_outline else phase
+    if isinstance(phase, Tensor):
+        return wrap(magnitude, phase, outline)
+    return list(map(wrap, magnitude, phase, outline))
 
 
 @handler(aten._nested_view_from_buffer.default)

@@ -103,7 +103,7 @@ def _plain_to_store(z: PolarTensor, values: Tensor) -> Tensor:
 
 @handler(aten.copy_.default)
 def copy_(op: Op, z: Tensor, source: Operand, non_blocking: bool = False) -> Tensor:
-    if isinstance(z, RealView) and isinstance(source, RealView) and type(z._phase) is not Tensor:
+    if isinstance(z, RealView) and isinstance(source, RealView) and z._is_traced():
         # This is how a compiled graph ends that writes to an input. It may hold no other write.
         values = read("copy_", source).to(z.dtype).expand(z.shape)
         after = z._cartesian_with(-values if z.is_neg() else values)

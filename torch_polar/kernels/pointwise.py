@@ -41,16 +41,26 @@ def _signed(magnitude: Tensor, sign: Tensor) -> Tensor:
     return magnitude.copysign(sign)
 
 
+def _abs(x: Tensor) -> Tensor:
+    """An exported graph is differentiated as it stands, and abs has no slope on the axes."""
+    return _signed(x, x) if torch.compiler.is_exporting() else x.abs()
+
+
+def _anew(magnitude: Tensor) -> Tensor:
+    """Inductor drops a clone or a factor of 1, and two tensors would then share one plane."""
+    return _abs(magnitude)
+
+
 def wrap(phase: Tensor) -> Tensor:
     return where(phase.abs() <= 1, phase, phase - 2 * (phase * 0.5).round())
 
 
 def _opposite(phase: Tensor) -> Tensor:
-    return _signed(1 - phase.abs(), -phase)
+    return _signed(1 - _abs(phase), -phase)
 
 
 def _phasor(phase: Tensor) -> Parts:
-    turn = phase.abs()
+    turn = _abs(phase)
     sine = (pi * torch.minimum(turn, 1 - turn)).sin()
     return Parts((pi * (0.5 - turn)).sin(), _signed(sine, phase))
 
@@ -76,22 +86,26 @@ def _from_logarithm(x: Tensor, phase: Tensor) -> Planes:
 def polar(radius: Tensor, angle: Tensor) -> Planes:
     sign = _signed(torch.ones_like(radius), radius)
     phase = to_polar.twin(Parts(sign * angle.cos(), sign * angle.sin())).phase
-    return Planes(where(phase.isnan(), nan, radius.abs()), phase)
+    return Planes(where(phase.isnan(), nan, _abs(radius)), phase)
 
 
 @FusiblePrimitive
 def from_real(x: Tensor) -> Planes:
-    return Planes(x.abs(), _signbit(x).to(x.dtype))
+    return Planes(_abs(x), _signbit(x).to(x.dtype))
 
 
 @Primitive
 def to_polar(z: Parts) -> Planes:
     """Without hypot and atan2, which many back ends lack or get wrong on the axes."""
-    x, y = z.real.abs(), z.imag.abs()
-    small, large = torch.minimum(x, y), torch.maximum(x, y)
-    ratio = where(small == large, (large != 0).to(x.dtype), small / large)
-    phase = ratio.atan() / pi
-    phase = where(y > x, 0.5 - phase, phase)
+    x, y = _abs(z.real), _abs(z.imag)
+    is_steep = y > x
+    small, large = where(is_steep, x, y), where(is_steep, y, x)
+    is_corner = (x == inf) & (y == inf)
+    ratio = where(is_corner, 1, small) / where(is_corner | (large == 0), 1, large)
+    # 1 / pi in two parts: rounded as one, it would bias every phase of a long product alike.
+    arc = ratio.atan()
+    phase = arc * 0.3125 + arc * (1 / pi - 0.3125)
+    phase = where(is_steep, 0.5 - phase, phase)
     phase = where(_signbit(z.real), 1 - phase, phase)
     magnitude = where((x == inf) | (y == inf), inf, large * (1 + ratio * ratio).sqrt())
     return Planes(magnitude, _signed(phase, z.imag))
@@ -129,7 +143,7 @@ def imag(z: Planes) -> Tensor:
 
 @FusiblePrimitive
 def abs(magnitude: Tensor) -> Tensor:
-    return magnitude.clone()
+    return _anew(magnitude)
 
 
 @FusiblePrimitive
@@ -139,7 +153,7 @@ def angle(z: Planes) -> Tensor:
 
 @FusiblePrimitive
 def mul(a: Planes, b: Planes) -> Planes:
-    return Planes(a.magnitude * b.magnitude, wrap(a.phase + b.phase))
+    return Planes(_anew(a.magnitude * b.magnitude), wrap(a.phase + b.phase))
 
 
 @FusiblePrimitive
@@ -160,7 +174,7 @@ def mul_plain(a: Planes, b: Parts) -> Parts:
 
 @FusiblePrimitive
 def div(a: Planes, b: Planes) -> Planes:
-    return Planes(a.magnitude / b.magnitude, wrap(a.phase - b.phase))
+    return Planes(_anew(a.magnitude / b.magnitude), wrap(a.phase - b.phase))
 
 
 @FusiblePrimitive
@@ -234,7 +248,7 @@ def rsqrt(z: Planes) -> Planes:
 
 @FusiblePrimitive
 def neg(z: Planes) -> Planes:
-    return Planes(z.magnitude.clone(), _opposite(z.phase))
+    return Planes(_anew(z.magnitude), _opposite(z.phase))
 
 
 @FusiblePrimitive

@@ -88,6 +88,13 @@ def host_scalar(number: complex) -> Tensor:
     return torch.scalar_tensor(number, dtype=dtype, device="cpu")
 
 
+def on_device(tensor: Tensor, device: torch.device) -> Tensor:
+    """For a tensor that is there already or is a scalar. A copy of that would wait for a GPU."""
+    if tensor.device == device:
+        return tensor
+    return torch.ones((), dtype=tensor.dtype, device=device) * tensor
+
+
 def _device_of(tensors: Sequence[Tensor]) -> torch.device:
     return next((t for t in tensors if not is_scalar(t)), tensors[0]).device
 

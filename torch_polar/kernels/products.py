@@ -20,7 +20,7 @@ def _twin(
     dtype: torch.dtype,
 ) -> tuple[Tensor, Tensor]:
     """Sums logarithms and phases, each split into a coarse part that adds exactly and the rest."""
-    working = widest_float(magnitude.device)
+    working = torch.promote_types(dtype, widest_float(magnitude.device))
     magnitude, phase = magnitude.to(working), phase.to(working)
     mantissa, exponent = magnitude.frexp()
     logarithm = (2 * mantissa).log2()

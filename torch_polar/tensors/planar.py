@@ -10,7 +10,6 @@ from torch import Tensor
 from torch_polar import _torch_private as private
 from torch_polar.kernels import Planes
 from torch_polar.tensors.no_memory import NO_DATA_POINTER, NoStorage, refuse
-from torch_polar.tensors.tangent import Tangent
 
 _Self = TypeVar("_Self", bound="PlanarTensor")
 _Other = TypeVar("_Other", bound=Tensor)
@@ -33,10 +32,13 @@ class PlanarTensor(Tensor):
     sizes and strides never change, so wrappers may share one.
     """
 
-    __slots__ = ("_magnitude", "_phase")
+    __slots__ = ("_input", "_magnitude", "_phase", "_placement")
     _magnitude: Tensor
     _phase: Tensor
-    _shares_storage = True
+    # tracing.py sets these on a view of a graph's input: that input's geometry, in reals; and the
+    # view's own strides, with the index in that input at which it starts.
+    _input: Geometry
+    _placement: tuple[Sequence[int], tuple[int, ...]]
 
     def __new__(cls: type[_Self], *args: Any, **kwargs: Any) -> _Self:
         raise TypeError(
@@ -60,10 +62,10 @@ class PlanarTensor(Tensor):
         nbytes = 2 * planes[0].untyped_storage().nbytes() if is_new else None
         self = private.make_wrapper(cls, geometry, dtype, planes[0].device, nbytes)
         self._magnitude, self._phase = planes
-        if base is not None and not getattr(base, "_shares_storage", True):
-            self._shares_storage = False
-        elif base is not None:
+        if base is not None:
             private.share_storage(self, base)
+            if private.is_functional(planes[0]) and hasattr(base, "_input"):
+                self._input = base._input
         elif is_new:
             private.forbid_data_access(self)
         return self
@@ -72,6 +74,18 @@ class PlanarTensor(Tensor):
     def _over(cls: type[_Self], source: "PlanarTensor", geometry: Geometry) -> _Self:
         """The view of the storage of `source` that has this geometry."""
         raise NotImplementedError
+
+    @classmethod
+    def _assemble(cls: type[_Self], planes: Planes, wanted: Geometry) -> _Self:
+        """Over a graph's planes. The offset says only whether it starts at an imaginary part."""
+        raise NotImplementedError
+
+    def _cover(self) -> Geometry:
+        """The geometry of the planes, or while tracing the one that they stand for."""
+        raise NotImplementedError
+
+    def _is_traced(self) -> bool:
+        return type(self._phase) is not Tensor
 
     def _alias(self: _Self) -> _Self:
         """Without the conj and neg bits."""
@@ -82,12 +96,6 @@ class PlanarTensor(Tensor):
             private.set_conj(self, True)
         if neg:
             private.set_neg(self, True)
-        if (conj or neg) and private.is_functional(self._phase):
-            # The compiler rebuilds a result that shares storage from its strides, without its bits.
-            private.share_storage(
-                self, self._make(self._stored(), geometry_of(self), self.dtype, None)
-            )
-            self._shares_storage = False
         return self
 
     def _stored(self) -> Planes:
@@ -113,35 +121,6 @@ class PlanarTensor(Tensor):
         with private.no_torch_function():
             private.TensorBase.data.__set__(self, other)  # type: ignore[attr-defined]
         self._magnitude, self._phase = other._stored()
-
-    def __coerce_tangent_metadata__(self) -> Tangent:
-        with private.no_torch_function():
-            return Tangent.of(self.new_empty(self.shape))
-
-    def __coerce_same_metadata_as_tangent__(
-        self, metadata: Any, expected: type | None = None
-    ) -> Tensor | None:
-        with private.no_torch_function():
-            plain = self._plain()
-        return Tangent.of(plain) if expected is Tangent else plain if expected is Tensor else None
-
-    def _view_func_unsafe(self, base: Tensor, symbolic: Any = None, *_: Any) -> Tensor:
-        """How the compiler remakes an input that is a view. By default it replays the view's ops,
-        and cannot tie the bounds of a slice to dynamic sizes."""
-        with private.no_torch_function():
-            sizes, strides, offset = geometry_of(self)
-            conj, neg = self.is_conj() != base.is_conj(), self.is_neg() != base.is_neg()
-        symbolic = symbolic or (lambda size: size)
-        view = base.as_strided([*map(symbolic, sizes)], [*map(symbolic, strides)], symbolic(offset))
-        view = view.conj() if conj else view
-        return private.negated_view(view) if neg else view
-
-    def _stable_hash_for_caching(self) -> str:
-        """Torch's own would pickle the wrapper."""
-        planes = [(p.dtype, p.device, geometry_of(p)) for p in self._stored()]
-        with private.no_torch_function():
-            facts = self.requires_grad, geometry_of(self), self.__tensor_flatten__()[1]  # type: ignore[attr-defined]
-        return repr((type(self).__name__, planes, facts))
 
     def _export(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with private.no_torch_function():
@@ -171,7 +150,7 @@ class PlanarTensor(Tensor):
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         with private.no_torch_function(), private.no_dispatch_modes():
-            if type(self._phase) is Tensor and not self.is_meta:
+            if not self._is_traced() and not self.is_meta:
                 return self._describe()
             facts = f"size={tuple(self.shape)}, dtype={self.dtype}, device='{self.device}'"
             return f"{type(self).__name__}(..., {facts})"
@@ -194,7 +173,7 @@ class PlanarTensor(Tensor):
     def untyped_storage(self) -> torch.UntypedStorage:
         with private.no_torch_function():
             storage = Tensor.untyped_storage(self)
-        return NoStorage.of(storage) if type(self._phase) is Tensor else storage
+        return storage if self._is_traced() else NoStorage.of(storage)
 
     def __dlpack__(self, *, copy: bool | None = None, **kwargs: Any) -> Any:
         if not copy:

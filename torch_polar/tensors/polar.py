@@ -1,14 +1,12 @@
 """PolarTensor."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from torch_polar import _torch_private as private
 from torch_polar.kernels import Planes, pointwise, shortcut
-from torch_polar.kernels.primitive import alike
 from torch_polar.tensors.carving import carve
 from torch_polar.tensors.planar import Geometry, PlanarTensor, geometry_of
 
@@ -33,14 +31,25 @@ class PolarTensor(PlanarTensor):
     __slots__ = ()
 
     @classmethod
-    def _wrap(cls, planes: Sequence[Tensor], base: Tensor | None = None) -> "PolarTensor":
-        if base is None and (z := shortcut("wrap", *planes)) is not NotImplemented:
+    def _wrap(cls, planes: Sequence[Tensor]) -> "PolarTensor":
+        if (z := shortcut("wrap", *planes)) is not NotImplemented:
             return z
-        return cls._make(planes, geometry_of(planes[0]), planes[0].dtype.to_complex(), base)
+        return cls._make(planes, geometry_of(planes[0]), planes[0].dtype.to_complex(), None)
 
     @classmethod
     def _over(cls, source: PlanarTensor, geometry: Geometry) -> "PolarTensor":
-        return cls._wrap([carve(plane, geometry) for plane in source._stored()], source)
+        planes = [carve(plane, source._cover(), geometry) for plane in source._stored()]
+        return cls._make(planes, geometry, planes[0].dtype.to_complex(), source)
+
+    @classmethod
+    def _assemble(cls, planes: Planes, wanted: Geometry) -> "PolarTensor":
+        if type(planes.phase) is Tensor:
+            return cls._wrap(planes)
+        geometry = wanted._replace(offset=geometry_of(planes.phase).offset)
+        return cls._make(planes, geometry, planes.phase.dtype.to_complex(), None)
+
+    def _cover(self) -> Geometry:
+        return geometry_of(self)
 
     def _planes(self) -> Planes:
         """The planes of the values: the stored ones, unless a conj or neg bit is set."""
@@ -55,13 +64,3 @@ class PolarTensor(PlanarTensor):
         return private.describe_tensor(
             self, "PolarTensor", {"abs=": planes.magnitude, "angle=": angle}
         )
-
-    def __tensor_flatten__(self) -> tuple[list[str], tuple[bool, bool]]:
-        with private.no_torch_function():
-            return ["_magnitude", "_phase"], (self.is_conj(), self.is_neg())
-
-    @staticmethod
-    def __tensor_unflatten__(
-        planes: dict[str, Tensor], bits: tuple[bool, bool], sizes: Any, strides: Any
-    ) -> "PolarTensor":
-        return PolarTensor._wrap(alike(planes["_magnitude"], planes["_phase"]))._with_bits(*bits)

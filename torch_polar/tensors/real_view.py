@@ -8,7 +8,7 @@ from torch import Tensor
 from torch_polar import _torch_private as private
 from torch_polar.kernels import Planes, pointwise
 from torch_polar.kernels.devices import has_complex
-from torch_polar.kernels.primitive import alike, same_layout
+from torch_polar.kernels.primitive import same_layout
 from torch_polar.tensors.carving import carve
 from torch_polar.tensors.planar import Geometry, PlanarTensor, geometry_of
 
@@ -51,6 +51,17 @@ def _cover(geometry: Geometry) -> Geometry:
     return Geometry(sizes, strides, offset // 2)
 
 
+def _following(geometry: Geometry, plane_strides: Sequence[int]) -> Geometry:
+    """The same real view, as nearly as may be, of planes that a compiler laid out otherwise."""
+    strides, odd_dims = [2 * stride for stride in plane_strides], _odd_dims(geometry)
+    if odd_dims and not _is_paired(geometry, odd_dims):
+        return geometry
+    if odd_dims:
+        strides.pop()
+        strides.insert(odd_dims[0], 1)
+    return geometry._replace(strides=strides)
+
+
 class RealView(PlanarTensor):
     """A real tensor that reads and writes the real and imaginary parts of a polar one.
 
@@ -62,20 +73,30 @@ class RealView(PlanarTensor):
 
     @classmethod
     def _over(cls, source: PlanarTensor, geometry: Geometry) -> "RealView":
-        cover = _cover(geometry)
-        planes = [carve(plane, cover) for plane in source._stored()]
+        planes = [carve(plane, source._cover(), _cover(geometry)) for plane in source._stored()]
         return cls._make(planes, geometry, planes[0].dtype, source)
 
-    def _is_one_part(self) -> bool:
-        """Whether it is all real or all imaginary parts, and so has the shape of its planes."""
-        return not _odd_dims(geometry_of(self))
+    @classmethod
+    def _assemble(cls, planes: Planes, wanted: Geometry) -> "RealView":
+        # A dynamic size that stands for one pair is fixed now: torch would miscount it later.
+        odd_dims = _odd_dims(wanted)
+        sizes = [2 if d in odd_dims and size == 2 else size for d, size in enumerate(wanted.sizes)]
+        wanted = wanted._replace(sizes=sizes)
+        if type(planes.phase) is Tensor and not same_layout(planes.phase, _cover(wanted).strides):
+            wanted = _following(wanted, planes.phase.stride())  # So that aliases stay so.
+            cover = _cover(wanted)
+            if not same_layout(planes.phase, cover.strides):
+                planes = Planes(*(p.new_empty_strided(*cover[:2]).copy_(p) for p in planes))
+        offset = 2 * geometry_of(planes.phase).offset + wanted.offset
+        return cls._make(planes, wanted._replace(offset=offset), planes.phase.dtype, None)
 
-    def _part_of(self, planes: Sequence[Tensor]) -> "RealView":
-        """The same part, of a view of its planes."""
-        sizes, strides, offset = geometry_of(planes[0])
-        offset = 2 * offset + geometry_of(self).offset % 2
-        geometry = Geometry(sizes, [2 * stride for stride in strides], offset)
-        return self._make(planes, geometry, self.dtype, self)
+    def _cover(self) -> Geometry:
+        return _cover(geometry_of(self))
+
+    def _part(self) -> int | None:
+        """0 if it is all real parts, 1 if all imaginary; it then has the shape of its planes."""
+        geometry = geometry_of(self)
+        return None if _odd_dims(geometry) else int(geometry.offset % 2)
 
     def _plain(self) -> Tensor:
         geometry = geometry_of(self)
@@ -121,22 +142,3 @@ class RealView(PlanarTensor):
 
     def _describe(self) -> str:
         return private.describe_tensor(self, "tensor", {"": self._plain()})
-
-    def __tensor_flatten__(self) -> tuple[list[str], tuple[int, bool]]:
-        with private.no_torch_function():
-            return ["_magnitude", "_phase"], (int(self.storage_offset() % 2), self.is_neg())
-
-    @staticmethod
-    def __tensor_unflatten__(
-        inner: dict[str, Tensor],
-        facts: tuple[int, bool],
-        sizes: Sequence[int],
-        strides: Sequence[int],
-    ) -> "RealView":
-        part, neg = facts
-        planes = alike(inner["_magnitude"], inner["_phase"])
-        cover = _cover(Geometry(sizes, strides, part))
-        if not same_layout(planes.phase, cover.strides):  # A compiler chose another.
-            planes = Planes(*(p.new_empty_strided(*cover[:2]).copy_(p) for p in planes))
-        geometry = Geometry(sizes, strides, 2 * geometry_of(planes.phase).offset + part)
-        return RealView._make(planes, geometry, planes.phase.dtype, None)._with_bits(False, neg)

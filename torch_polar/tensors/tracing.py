@@ -1,0 +1,180 @@
+"""How the tensor types enter and leave a compiled graph. Importing installs it.
+
+In a graph a write makes a new tensor, with whatever strides and offset torch likes. So there the
+planes keep only their sizes, and the wrapper alone has the geometry that eager mode would give.
+"""
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import Function
+
+from torch_polar import _torch_private as private
+from torch_polar.kernels.primitive import alike
+from torch_polar.tensors.planar import Geometry, PlanarTensor, geometry_of
+from torch_polar.tensors.tangent import Tangent
+
+
+def _in_reals(tensor: Tensor) -> Geometry:
+    sizes, strides, offset = geometry_of(tensor)
+    unit = 1 + tensor.is_complex()
+    return Geometry(sizes, [unit * stride for stride in strides], unit * offset)
+
+
+def _offset_of(index: Sequence[int], base: Geometry) -> int:
+    """The last entry of the index counts reals."""
+    return base.offset + sum(map(operator.mul, index, (*base.strides, 1)))
+
+
+def _index_in(base: Geometry, offset: int) -> tuple[int, ...]:
+    """Where a view starts, in numbers that hold for every dynamic size."""
+    rest, strides = private.example_of(offset - base.offset), map(private.example_of, base.strides)
+    index = [0] * len(base.sizes)
+    for stride, d in sorted(((stride, d) for d, stride in enumerate(strides)), reverse=True):
+        if stride and private.example_of(base.sizes[d]) > 1:
+            index[d], rest = divmod(rest, stride)
+    if not private.always_holds(_offset_of((*index, rest), base) == offset):
+        raise private.CannotTraceAlias(
+            "a graph that writes to a polar input cannot return a view of it whose start depends "
+            "on a dynamic size: take the view outside the compiled function"
+        )
+    return *index, rest
+
+
+def _flatten(tensor: PlanarTensor) -> tuple[list[str], tuple[Any, ...]]:
+    """A view of an input that was written to also says where in that input it starts."""
+    with private.no_torch_function():
+        offset, index = _in_reals(tensor).offset, None
+        if tensor._is_traced():
+            _hook_compiler()
+            if hasattr(tensor, "_input") and private.was_written(tensor._phase):
+                index = _index_in(tensor._input, offset)
+            elif hasattr(tensor, "_placement"):
+                index = tensor._placement[1]
+        part = 0 if tensor.is_complex() else int(offset % 2)
+        return ["_magnitude", "_phase"], (tensor.is_conj(), tensor.is_neg(), part, index)
+
+
+def _unflatten(
+    cls: type[PlanarTensor],
+    inner: dict[str, Tensor],
+    facts: tuple[Any, ...],
+    sizes: Sequence[int],
+    strides: Sequence[int],
+) -> PlanarTensor:
+    conj, neg, part, index = facts
+    planes = alike(inner["_magnitude"], inner["_phase"])
+    tensor = cls._assemble(planes, Geometry(sizes, strides, part))
+    if private.is_functional(planes.phase):
+        tensor._input = _in_reals(tensor)
+    if index is not None:
+        tensor._placement = strides, index
+    return tensor._with_bits(conj, neg)
+
+
+def _toggled(tensor: Tensor, conj: bool, neg: bool) -> Tensor:
+    tensor = tensor.conj() if conj else tensor
+    return private.negated_view(tensor) if neg else tensor
+
+
+def _view_like(target: PlanarTensor, base: Tensor, geometry: Geometry) -> Tensor:
+    """The view of `base` with this geometry, and with the dtype and the bits of `target`."""
+    sizes, strides, offset = geometry
+    view = _toggled(base, base.is_conj(), base.is_neg())
+    if target.is_complex() and not base.is_complex():
+        pairs = view.as_strided([*sizes, 2], [*(2 * stride for stride in strides), 1], 2 * offset)
+        view = torch.view_as_complex(pairs)
+    else:
+        view = view if view.dtype == target.dtype else torch.view_as_real(view)
+        view = view.as_strided(*geometry)
+    return _toggled(view, target.is_conj(), target.is_neg())
+
+
+def _remake_input(view: PlanarTensor, base: Tensor, symbolic: Any = None, *_: Any) -> Tensor:
+    """Torch would replay the view's ops, and cannot tie the bounds of a slice to dynamic sizes."""
+    with private.no_torch_function():
+        sizes, strides, offset = geometry_of(view)
+    symbolic = symbolic or (lambda size: size)
+    geometry = Geometry([*map(symbolic, sizes)], [*map(symbolic, strides)], symbolic(offset))
+    return _view_like(view, base, geometry)
+
+
+def _remake_result(
+    usual: Callable[..., Tensor],
+    base: Any,
+    result: Any,
+    needs_grad: bool,
+    *args: Any,
+    **kwargs: Any,
+) -> Tensor:
+    """For a result that is a view. Torch would drop its bits, and trust its planes' geometry."""
+    if not isinstance(base, PlanarTensor) or not isinstance(result, PlanarTensor):
+        return usual(base, result, needs_grad, *args, **kwargs)
+    geometry = geometry_of(result)
+    if hasattr(result, "_placement"):
+        strides, index = result._placement
+        offset = _offset_of(index, _in_reals(base)) // (1 + result.is_complex())
+        geometry = Geometry(result.shape, strides, offset)
+    view = _view_like(result, base, geometry)
+    return view if base.requires_grad == needs_grad else view.detach().requires_grad_(needs_grad)
+
+
+class _Duplicate(Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: PlanarTensor) -> PlanarTensor:
+        # By a write, which is what marks the planes' geometry as meaningless.
+        planes = [torch.empty_like(plane).copy_(plane) for plane in tensor._stored()]
+        copy = tensor._make(planes, geometry_of(tensor), tensor.dtype, None)
+        return copy._with_bits(tensor.is_conj(), tensor.is_neg())
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:  # type: ignore[override]
+        return grad
+
+
+def _copy_input(usual: Callable[..., Any], index: int, tensor: Any, *args: Any) -> Any:
+    """Torch clones an input that is written to under autograd, and assumes that the clone has the
+    same type, bits and geometry."""
+    copy = usual(index, tensor, *args)
+    is_ours = isinstance(tensor, PlanarTensor) and copy is not tensor
+    return _Duplicate.apply(tensor) if is_ours else copy
+
+
+@functools.cache
+def _hook_compiler() -> None:
+    """Not at import, since loading the compiler takes over a second."""
+    private.wrap_graph_boundary(PlanarTensor, _copy_input, _remake_result)
+
+
+def _traced_tangent(tensor: PlanarTensor) -> Tangent:
+    with private.no_torch_function():
+        return Tangent.of(tensor.new_empty(tensor.shape))
+
+
+def _as_tangent(tensor: PlanarTensor, facts: Any, expected: type | None = None) -> Tensor | None:
+    with private.no_torch_function():
+        plain = tensor._plain()
+    return Tangent.of(plain) if expected is Tangent else plain if expected is Tensor else None
+
+
+def _cache_key(tensor: PlanarTensor) -> str:
+    """Torch's own would pickle the wrapper."""
+    planes = [(plane.dtype, plane.device, geometry_of(plane)) for plane in tensor._stored()]
+    with private.no_torch_function():
+        facts = tensor.requires_grad, geometry_of(tensor), _flatten(tensor)[1]
+    return repr((type(tensor).__name__, planes, facts))
+
+
+for _name, _method in {
+    "__tensor_flatten__": _flatten,
+    "__tensor_unflatten__": classmethod(_unflatten),
+    "__coerce_tangent_metadata__": _traced_tangent,
+    "__coerce_same_metadata_as_tangent__": _as_tangent,
+    "_view_func_unsafe": _remake_input,
+    "_stable_hash_for_caching": _cache_key,
+}.items():
+    setattr(PlanarTensor, _name, _method)
