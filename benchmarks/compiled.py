@@ -47,7 +47,7 @@ def cases() -> Iterator[Case]:
         partial(compile(chain), *ours),
         [partial(chain, *plain), partial(compile(chain), *plain)],
     )
-    values = [*ours, plain[0], torch.rand(SIZE)]
+    values = [*ours, plain[0], torch.randn(SIZE)]
     leaves = [value.detach().requires_grad_() for value in values]
     for source, program in PROGRAMS.items():
         name = f"compiled `{source}`, against polar eager"

@@ -16,7 +16,8 @@ def cases_in(dtype: torch.dtype) -> Iterator[Case]:
     a, b = torch.randn(2, SIZE, dtype=dtype)
     p, q = tp.to_polar(a), tp.to_polar(b)
     r, t = a.abs(), 3 * torch.randn(SIZE, dtype=dtype.to_real())
-    x, y, s, u = a.numpy(), b.numpy(), r.numpy(), t.numpy()
+    # Copies, or NumPy alone would find its operands left in the cache by the call before.
+    x, y, s, u = (tensor.numpy().copy() for tensor in (a, b, r, t))
 
     def torch_polar() -> object:
         return torch.complex(r * t.cos(), r * t.sin())

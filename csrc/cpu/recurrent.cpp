@@ -64,6 +64,25 @@ void copy_rows(const Tensor& from, int64_t first, const Tensor& to, int64_t plac
               static_cast<const char*>(from.const_data_ptr()) + first * bytes, count * bytes);
 }
 
+// out = a b, or out += a b, for contiguous b and out.
+void multiply(const Tensor& a, const Tensor& b, const Tensor& out, bool adds) {
+  constexpr int64_t kNarrow = 32;
+  if (std::min(a.size(0), a.size(1)) > kNarrow || capability() == Capability::DEFAULT) {
+    (adds ? out : cleared(out)).addmm_(a, b);  // MKL is slow to clear the result by itself.
+    return;
+  }
+  POLAR_BEST_LOOP(project)
+  ({a.scalar_type() == at::kDouble,
+    adds,
+    a.size(0),
+    a.size(1),
+    b.size(1),
+    {a.stride(0), a.stride(1)},
+    a.const_data_ptr(),
+    b.const_data_ptr(),
+    out.mutable_data_ptr()});
+}
+
 // The checked arguments of either op.
 class Sequence {
  public:
@@ -86,7 +105,7 @@ class Sequence {
     check("weight", given_weight, {input.size(-1), n, 2}, real);
     check("bias", given_bias, {n}, real);
     initial = given_initial.contiguous();
-    weight = given_weight.flatten(1);
+    weight = given_weight.flatten(1).contiguous();
     bias = given_bias.contiguous();
     job.in_double = real == at::kDouble;
     job.bias = bias.const_data_ptr();
@@ -171,9 +190,9 @@ class Sequence {
         for_each_time(chunk, share, [&](int64_t all, int64_t own, int64_t n) {
           copy_rows(x, all, share.input, own, n);
         });
-        // MKL is slow to clear the result of a product by itself.
-        share.drives = cleared(drives_[task].resize_({size, 2 * job.hidden}));
-        share.job.drives = share.drives.addmm_(share.input, weight).mutable_data_ptr();
+        share.drives = drives_[task].resize_({size, 2 * job.hidden});
+        multiply(share.input, weight, share.drives, /*adds=*/false);
+        share.job.drives = share.drives.mutable_data_ptr();
         share.job.length = chunk.end - chunk.begin;
         share.job.starts = &starts[chunk.begin];
         share.job.initial =
@@ -312,7 +331,7 @@ std::vector<Tensor> recurrence_backward(const std::optional<Tensor>& grad_states
       share.job.grad_states = grad_states ? given.const_data_ptr() : nullptr;
       share.job.carry = carry.mutable_data_ptr();
       POLAR_BEST_LOOP(backward_steps)(share.job, share.begin, share.end, targets[share.task]);
-      sums[share.task][kWeight].flatten(1).addmm_(share.input.t(), share.drives);
+      multiply(share.input.t(), share.drives, sums[share.task][kWeight].flatten(1), /*adds=*/true);
       if (!of_input) return;
       at::mm_out(share.input, share.drives, sequence.weight.t());
       sequence.for_each_time(chunk, share, [&](int64_t all, int64_t own, int64_t count) {

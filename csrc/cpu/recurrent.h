@@ -16,6 +16,17 @@ struct Scan {
 POLAR_DECLARE_LOOP(void scan_loop(const Scan& job, char* const* data, const int64_t* strides,
                                   int64_t columns, int64_t rows))
 
+// out = a b, or out += a b. Only `a` may have any strides, which count elements.
+struct Projection {
+  bool in_double, adds;
+  int64_t rows, inner, columns;
+  std::array<int64_t, 2> a_strides;
+  const void *a, *b;
+  void* out;
+};
+
+POLAR_DECLARE_LOOP(void project(const Projection& job))
+
 // The forms of W, and their parameters. torch_polar/kernels/transitions.py defines both.
 enum class Transition {
   kUnitary,    // angles (3, N), reflections (2, N, 2), permutation (N)

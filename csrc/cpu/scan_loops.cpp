@@ -8,16 +8,24 @@
 namespace torch_polar::cpu::CPU_CAPABILITY {
 namespace {
 
-template <template <class> class Pass, class T>
-POLAR_INLINE void scan_line(char* const* starts, const int64_t* steps, int64_t length) {
-  Pass<T> pass;
-  math::ScanCursor<T> at{starts, steps, 0};
-  pass.start(at);
-  for (int64_t i = 0; i < length; ++i) {
-    at.time = Pass<T>::kReversed ? length - 1 - i : i;
-    pass.step(at, at.time == 0);
+// Each step waits for the one before it, so several lines take turns.
+template <template <class> class Pass, class T, int kLines>
+void scan_apart(const Scan job, char* const* data, const int64_t* strides) {
+  Pass<T> passes[kLines];
+  char* starts[kLines][Pass<T>::kTensors];
+  const auto at = [&](int line, int64_t time) {
+    return math::ScanCursor<T>{starts[line], job.steps.data(), time};
+  };
+  for (int line = 0; line < kLines; ++line) {
+    for (int k = 0; k < Pass<T>::kTensors; ++k) starts[line][k] = data[k] + line * strides[k];
+    passes[line].start(at(line, 0));
   }
-  pass.finish(at);
+  for (int64_t i = 0; i < job.length; ++i) {
+    const int64_t time = Pass<T>::kReversed ? job.length - 1 - i : i;
+#pragma GCC unroll 4
+    for (int line = 0; line < kLines; ++line) passes[line].step(at(line, time), time == 0);
+  }
+  for (int line = 0; line < kLines; ++line) passes[line].finish(at(line, 0));
 }
 
 // As math::ScanCursor, for `count` neighbouring lines. A stride is 0 or one element.
@@ -75,7 +83,7 @@ void scan_lines(const Scan& job, char* const* data, const int64_t* strides, int6
   const bool side_by_side = columns > 2 && std::all_of(strides, strides + kCount, [](int64_t s) {
                               return s == 0 || s == 2 * sizeof(T);
                             });
-  const int64_t width = side_by_side ? std::min(columns, int64_t{kBlock}) : 1;
+  const int64_t width = side_by_side ? std::min(columns, int64_t{kBlock}) : columns % 4 ? 1 : 4;
   const int64_t vectors = (width + kLanes<T> - 1) / kLanes<T>;
   const int64_t height = side_by_side ? kBlock / kLanes<T> / vectors : 1;
   for (int64_t row = 0; row < rows; row += height) {
@@ -88,7 +96,7 @@ void scan_lines(const Scan& job, char* const* data, const int64_t* strides, int6
         scan_block<Pass, T>(job, starts, strides, std::min(width, columns - column),
                             std::min(height, rows - row));
       } else {
-        scan_line<Pass, T>(starts, job.steps.data(), job.length);
+        (width == 4 ? scan_apart<Pass, T, 4> : scan_apart<Pass, T, 1>)(job, starts, strides);
       }
     }
   }

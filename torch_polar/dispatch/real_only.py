@@ -29,7 +29,9 @@ _rule = functools.partial(registry.listed_in, RULES)
 
 def by_device(usual: Callable[..., Any], op: Op, *args: Any, **kwargs: Any) -> Any:
     """Runs the op by its rule here if its device needs that, and by `usual` if not."""
-    z = next((t for t in tensors_in(*args) if isinstance(t, PolarTensor)), None)
+    z = args[0]
+    if not isinstance(z, PolarTensor):
+        z = next((t for t in tensors_in(*args) if isinstance(t, PolarTensor)), None)
     if z is None or has_complex(z.device):
         return usual(op, *args, **kwargs)
     # Torch's derivatives hold a complex number in a 0-d tensor on the host.

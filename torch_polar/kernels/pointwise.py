@@ -91,7 +91,8 @@ def polar(radius: Tensor, angle: Tensor) -> Planes:
 
 @FusiblePrimitive
 def from_real(x: Tensor) -> Planes:
-    return Planes(_abs(x), _signbit(x).to(x.dtype))
+    # Not from signbit, for which Inductor has no vector code.
+    return Planes(_abs(x), 0.5 - _signed(torch.full_like(x, 0.5), x))
 
 
 @Primitive
@@ -251,7 +252,7 @@ def neg(z: Planes) -> Planes:
     return Planes(_anew(z.magnitude), _opposite(z.phase))
 
 
-@FusiblePrimitive
+@Primitive  # Inductor's code for its NaN tests is slower than a pass of its own.
 def sgn(z: Planes) -> Planes:
     zero = z.magnitude == 0
     unit = where(z.magnitude.isnan() | z.phase.isnan(), nan, torch.ones_like(z.magnitude))
