@@ -48,7 +48,7 @@ def draw(ops: list[Result], programs: list[Result], caption: str, path: Path) ->
     left.set_title("One op on a million complex64 elements\nagainst the faster of torch and NumPy")
     _panel(right, programs, ["swapped", "ported"], [1, 2, 4])
     right.set_title("A whole training step\nagainst plain torch")
-    right.legend(loc="lower right", frameon=False)
+    right.legend(loc=(0.55, 0.15), frameon=False)
     figure.supxlabel(f"Speed-up. {caption}. * Not tuned on, and not in the mean.", size=9)
     with mpl.rc_context({"svg.fonttype": "none", "svg.hashsalt": "torch_polar"}):
         figure.savefig(path, metadata={"Date": None})

@@ -8,9 +8,16 @@ from collections.abc import Iterator
 import torch
 from complextorch.nn import UnitaryRNN  # type: ignore[import-not-found]
 from harness import Case, main
-from recurrent import INPUTS, SIZES, layer_step, plain_forms, plain_step, problem
+from recurrent import INPUTS, SIZES, Map, layer_step, plain_forms, plain_step, problem
+from torch import Tensor
 
 import torch_polar as tp
+
+_compiled = torch.compile(plain_step, fullgraph=True, dynamic=False)
+
+
+def compiled_step(apply: Map, h: Tensor, drive: Tensor, bias: Tensor) -> Tensor:
+    return _compiled(apply, h, drive.clone(), bias)  # Dynamo fails on a slice of view_as_complex.
 
 
 def cases() -> Iterator[Case]:
@@ -18,7 +25,7 @@ def cases() -> Iterator[Case]:
         for size in SIZES:
             layer, x = problem(kind, *size)
             torch.compiler.reset()
-            peers = plain_forms(layer, x, torch.compile(plain_step, fullgraph=True, dynamic=False))
+            peers = plain_forms(layer, x, compiled_step)
             yield Case(f"compiled cell, {kind.__name__} {size}", 1, layer_step(layer, x), peers)
     for size in SIZES:
         layer, x = problem(tp.nn.UnitaryRNN, *size)

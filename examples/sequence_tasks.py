@@ -13,7 +13,7 @@ from tqdm import trange
 
 import torch_polar
 
-WINDOW = 20  # A loss is reported as its mean over this many steps.
+WINDOW = 20  # RMSprop has spikes of a step or two, so a loss is its median over this many.
 
 
 class Task(NamedTuple):
@@ -51,14 +51,20 @@ def train(name: str, model: Model, task: Task, steps: int, clip: bool = False) -
         optimizer.step()
         losses.append(loss.item())
         progress.set_postfix(loss=f"{losses[-1]:.4f}", refresh=False)
-    return [statistics.fmean(losses[max(0, k - WINDOW) : k]) for k in range(1, steps + 1)]
+    return losses
+
+
+def smoothed(losses: list[float]) -> list[float]:
+    return [statistics.median(losses[max(0, k - WINDOW) : k]) for k in range(1, len(losses) + 1)]
 
 
 def plot(curves: dict[str, list[float]], task: Task, path: Path) -> None:
     figure = Figure(figsize=(5, 3.2), layout="constrained")
     axes = figure.subplots()
     for name, losses in curves.items():
-        axes.semilogy(range(1, len(losses) + 1), losses, linewidth=1, label=name)
+        steps = range(1, len(losses) + 1)
+        (line,) = axes.semilogy(steps, smoothed(losses), linewidth=1, label=name)
+        axes.semilogy(steps, losses, linewidth=0.5, alpha=0.25, color=line.get_color())
     axes.axhline(task.baseline, color="black", linestyle="--", linewidth=1, label="no memory")
     axes.set(xlabel="training step", ylabel=task.loss_name, title=task.title)
     axes.legend()
@@ -95,5 +101,5 @@ def run(task: Task, options: argparse.Namespace) -> None:
         curves["LSTM"] = train("LSTM", model, task, options.steps, clip=True)
     plot(curves, task, options.output)
     for name, losses in curves.items():
-        print(f"{name}: loss {losses[-1]:.3g}, baseline {task.baseline:.3g}")
+        print(f"{name}: loss {smoothed(losses)[-1]:.3g}, baseline {task.baseline:.3g}")
     print(f"The curve is in {options.output}")
