@@ -95,17 +95,17 @@ inline THPObjectPtr write_back(Arguments call) {
 
   const Value before = without_gil_if_large(z, z, [&] { return run(Op::cart, z); });
   const Value after = without_gil_if_large(z, z, [&] { return plain_value(before.first.clone()); });
+  const at::Tensor written =
+      is_polar(target) ? after.first : at::view_as_real(after.first.squeeze(-1));
   bool is_first = true;
   const auto stand_in = [&](PyObject* tensor) {
-    if (std::exchange(is_first, false)) {
-      return checked(THPVariable_Wrap(
-          is_polar(target) ? after.first : at::view_as_real(after.first.squeeze(-1))));
-    }
+    if (std::exchange(is_first, false)) return checked(THPVariable_Wrap(written));
     const bool is_alias = is_ordinary_planar(tensor) &&
                           THPVariable_Unpack(planes_of(tensor).phase).is_alias_of(z.second);
     return is_alias ? THPObjectPtr() : converted(tensor);
   };
-  if (!call_with(stand_in, call)) return {};
+  // A few ops resize their target. Only a copy has been written, so the long way can start afresh.
+  if (!call_with(stand_in, call) || written.sizes() != wrapper.sizes()) return {};
   without_gil_if_large(
       z, z, [&] { return run(Op::rewrite, part_type(z), {z.first, z.second}, z, before, after); });
   return THPObjectPtr(Py_NewRef(target));

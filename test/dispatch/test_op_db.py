@@ -21,9 +21,15 @@ from torch_polar.tensors import PlanarTensor
 
 TOLERANCES = {torch.float32: 3e-4, torch.float64: 1e-9}
 
-# What is left out, by the entry's name and the layout of its inputs, with the reason.
+# What is left out, with the reason. A key is a case's name, then words of the checks concerned.
 EXCEPTIONS = {
-    ("sparse.mm.reduce", "conj"): "torch's backward crashes on any tensor with the neg bit",
+    ("sparse.mm.reduce-float64", "conj"): "torch's backward crashes on any tensor with the neg bit",
+    ("narrow_copy-float64", "out", "strided"): "torch's kernel ignores the strides of out",
+    ("nn.functional.avg_pool3d-float64", "out", "strided"): "the same",
+    ("native_group_norm-float64", "first"): "torch's kernel ignores the strides of a plain weight",
+    ("renorm-complex64", "requires_grad"): "torch's gradient for the inf-norm is NaN",
+    ("linalg.householder_product-complex64", "requires_grad"): "rounding grows to 1e-2",
+    ("linalg.lstsq-float64", "resized_out"): "torch leaves gaps in the result's memory; we do not",
 }
 
 
@@ -245,13 +251,17 @@ def cases():
                 yield pytest.param(op, dtype, route, id=f"{op.full_name}-{str(dtype)[6:]}")
 
 
+def is_excepted(case, check):
+    return any(name == case and all(w in check for w in words) for name, *words in EXCEPTIONS)
+
+
 @pytest.mark.parametrize(("op", "dtype", "route"), list(cases()), indirect=["route"])
 def test_op(op, dtype, route, request):
     full = request.config.getoption("--full")
     checks = [
         (check, options)
         for check, options in checks_of(op, dtype, varied=full or dtype == torch.complex128)
-        if (op.full_name, options.get("layout")) not in EXCEPTIONS
+        if not is_excepted(request.node.callspec.id, f"{check.__name__} {options}")
     ]
     faults = {}
     with warnings.catch_warnings():

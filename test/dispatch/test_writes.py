@@ -178,3 +178,26 @@ def test_gradients_of_a_view_that_changed_its_strides_before_a_write(function):
         z.mul_(torch.randn(3, 3))
         (view * torch.randn(view.shape)).sum().real.backward()
     assert_close(leaves[0].grad, leaves[1].grad)
+
+
+def test_an_op_may_resize_its_target(route):
+    (z, x), a, b = pair(1), *torch.randn(2, 2, 3, 3, dtype=torch.complex64)
+    assert_close(z.addbmm_(a, b), x.addbmm_(a, b))
+
+
+def test_an_op_may_conjugate_its_out_lazily(route):
+    (z, x), (a, b) = pair(3, 3), torch.randn(2, 3, 3, dtype=torch.complex64)
+    for out in (z, x):
+        torch.linalg.lu_solve(*torch.linalg.lu_factor(a), b, left=False, adjoint=True, out=out)
+    assert_close(z, x)
+
+
+def test_squeezing_a_negated_view_in_place_changes_no_value(route):
+    z, x = pair(5, 1, 3)
+    assert_close(z.conj().imag.squeeze_(1), -x.imag.squeeze(1))
+    assert_close(z, x)
+
+
+def test_a_composite_op_on_a_negated_view_in_inference_mode(route):
+    with torch.inference_mode():
+        assert_close(*(torch.fft.hfft2(z.conj().imag) for z in pair(3, 4)))

@@ -141,7 +141,13 @@ def _restride(name: str, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
             return NotImplemented
         with torch.set_grad_enabled(tensor.requires_grad or torch.is_grad_enabled()):
             view = getattr(Tensor, name)(tensor, *args, **kwargs)
-        getattr(Tensor, f"{name}_")(tensor, *args, **kwargs)
+        # Some of these would resize a tensor with the neg bit, and write over its neighbours.
+        negated = tensor.is_neg()
+        private.set_neg(tensor, False)
+        try:
+            getattr(Tensor, f"{name}_")(tensor, *args, **kwargs)
+        finally:
+            private.set_neg(tensor, negated)
         private.swap_implementations(tensor, view)
     return tensor
 

@@ -58,6 +58,8 @@ def _usual_route(op: Op) -> Callable[..., Any]:
 def _without_rule(op: Op) -> Callable[..., Any]:
     if private.is_composite(op):  # Autograd has taken these apart, except under inference_mode.
         return private.decompose
+    if op is aten.clone.default:
+        return views.clone_real_view
     if torch.Tag.inplace_view in op.tags:
         return views.restride
     if op.is_view:

@@ -123,7 +123,8 @@ class Staging:
     def commit(self) -> None:
         for (target, planes, before, after), geometry in self._writes:
             stand_in = self.stand_ins[id(target)]
-            if geometry_of(stand_in) != geometry:  # The op resized its out=, perhaps twice.
+            # The op may have resized its out=, perhaps twice, or conjugated it lazily.
+            if geometry_of(stand_in) != geometry or stand_in.is_conj() != target.is_conj():
                 resize_like(target, stand_in).copy_(stand_in)
             else:
                 overwrite(planes, self._new_planes(planes, before, after))

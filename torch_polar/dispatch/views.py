@@ -7,8 +7,9 @@ from torch import Tensor
 
 from torch_polar import _torch_private as private
 from torch_polar._torch_private import Op
-from torch_polar.dispatch.fallback import map_tensors
+from torch_polar.dispatch.fallback import fall_back, map_tensors
 from torch_polar.dispatch.registry import handler
+from torch_polar.operands import as_planes
 from torch_polar.tensors import Geometry, PlanarTensor, PolarTensor, RealView, geometry_of
 
 aten = torch.ops.aten
@@ -90,6 +91,17 @@ def alias(op: Op, tensor: PlanarTensor) -> PlanarTensor:
 @handler(aten._fw_primal.default, aten._make_dual.default)
 def primal(op: Op, tensor: Tensor, *args: Any) -> Tensor:
     return aten.alias.default(tensor)
+
+
+def clone_real_view(op: Op, view: RealView, **kwargs: Any) -> Tensor:
+    """Plain, unless torch may be resolving a neg bit ahead of a composite op. Were no subclass left
+    among its arguments, torch would run that op with the conj bit switched off."""
+    values = fall_back(op, view, **kwargs)
+    if not (view.is_neg() and torch.is_inference_mode_enabled()):
+        return values
+    z = PolarTensor._wrap(as_planes(values, values.dtype))  # Exact, for real numbers.
+    sizes, strides, _ = geometry_of(z)
+    return RealView._over(z, Geometry(sizes, [2 * stride for stride in strides], 0))
 
 
 def restride(op: Op, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
