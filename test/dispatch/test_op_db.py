@@ -198,7 +198,7 @@ def compare(actual, expected, op, tolerance):
             assert a == (pytest.approx(b, nan_ok=True) if isinstance(b, float | complex) else b)
             continue
         assert (a.shape, a.dtype, a.requires_grad) == (b.shape, b.dtype, b.requires_grad)
-        if op.has_nondeterministic_output or b.is_meta:
+        if "empty" in op.name or b.is_meta:
             continue
         a, b = (tp.cart(x).to_dense() for x in (a, b))
         if b.dtype == torch.complex32:  # The CPU cannot compare it.
