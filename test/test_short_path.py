@@ -127,6 +127,13 @@ def test_is_taken(source):
             assert reaches_dispatch(lambda: evaluate(source, values))
 
 
+def test_is_still_taken_after_an_export():
+    model, z = torch.nn.Linear(2, 2, dtype=torch.complex64), tp.cis(torch.randn(2))
+    model.bias = torch.nn.Parameter(z)
+    torch.export.export(model, (tp.cart(z),))
+    assert not reaches_dispatch(lambda: z.real)
+
+
 @pytest.mark.parametrize("size", [5, 70])
 @pytest.mark.parametrize("source", DIFFERENTIABLE + WITHOUT_GRADIENT + OTHERS)
 def test_same_bits_layout_and_writes(source, dtype, size):

@@ -11,7 +11,7 @@ from torch.autograd import Function
 from torch_polar import _torch_private as private
 from torch_polar.dispatch.fallback import read
 from torch_polar.kernels import pointwise, shortcut
-from torch_polar.kernels.devices import has_complex
+from torch_polar.kernels.devices import has_complex, is_autocasting
 from torch_polar.kernels.primitive import host_scalar, on_device
 from torch_polar.operands import as_planes, plane_dtype
 from torch_polar.tensors import PlanarTensor, PolarTensor
@@ -180,7 +180,7 @@ def _real_tensors(function: str, **arguments: object) -> list[Tensor]:
         )
     dtype = plane_dtype(torch.result_type(*values))
     device = next(iter(devices), None) or torch.get_default_device()
-    if dtype == torch.float16 and torch.is_autocast_enabled(device.type):
+    if dtype == torch.float16 and is_autocasting(device):
         dtype = torch.float32  # As torch.polar has it.
     return [
         on_device(cart(x if isinstance(x, Tensor) else host_scalar(x)).to(dtype), device)

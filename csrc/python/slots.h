@@ -117,8 +117,13 @@ inline void fill_slots(PyTypeObject* type) {
   number.nb_negative = POLAR_UNARY_SLOT("__neg__", unary<Op::neg, Rule::neg>);
   number.nb_absolute = POLAR_UNARY_SLOT("__abs__", unary<Op::abs, Rule::abs>);
   type->tp_as_mapping->mp_subscript = POLAR_BINARY_SLOT(get_item, "getitem");
-  type->tp_getattro = get_attribute;
-  PyType_Modified(type);
+  // This slot is filled by way of an attribute, because torch.export replaces and restores that.
+  const py::handle cls(reinterpret_cast<PyObject*>(type));
+  const py::object inherited = cls.attr("__getattribute__");
+  wrapperbase* kind = reinterpret_cast<PyWrapperDescrObject*>(inherited.ptr())->d_base;
+  py::setattr(
+      cls, "__getattribute__",
+      checked(PyDescr_NewWrapper(type, kind, reinterpret_cast<void*>(get_attribute))).get());
 }
 
 #undef POLAR_BINARY_SLOT

@@ -19,9 +19,10 @@ needs_native = pytest.mark.skipif(native is None, reason="only native kernels pr
 
 def inputs(primitive, shape, real=torch.float32, device="cpu"):
     tensors = []
-    for kind in primitive.operands.values():
+    for name, kind in primitive.operands.items():
         z = torch.randn(shape, dtype=real.to_complex())
-        tensors += {Planes: [z.abs(), z.angle() / 3.15], Parts: [z]}.get(kind, [z.real.clone()])
+        x = z.abs() if name == "magnitude" else z.real.clone()
+        tensors += {Planes: [z.abs(), z.angle() / 3.15], Parts: [z]}.get(kind, [x])
     return [tensor.to(device) for tensor in tensors]
 
 

@@ -40,3 +40,7 @@ def has_complex(device: torch.device) -> bool:
 
 def widest_float(device: torch.device) -> torch.dtype:
     return torch.float64 if _has(device, torch.float64) else torch.float32
+
+
+def is_autocasting(device: torch.device) -> bool:
+    return device.type != "meta" and torch.is_autocast_enabled(device.type)

@@ -10,6 +10,7 @@ from torch.nn.utils.rnn import PackedSequence
 from torch.types import Device
 
 from torch_polar.functions import cart
+from torch_polar.kernels.devices import is_autocasting
 from torch_polar.tensors import PlanarTensor
 
 _COMPLEX = {torch.float32: torch.complex64, torch.float64: torch.complex128}
@@ -72,7 +73,7 @@ class Recurrent(nn.Module):
             x = cart(x)
         if x.dtype in (weight.dtype, _COMPLEX[weight.dtype]):
             return x
-        if x.is_floating_point() and _is_autocasting(x):
+        if x.is_floating_point() and is_autocasting(x.device):
             return x.to(weight.dtype)
         raise (ValueError if name == "input" else RuntimeError)(
             f"{layer}: {name} dtype ({x.dtype}) does not match weight dtype ({weight.dtype}). "
@@ -126,15 +127,10 @@ class Recurrent(nn.Module):
         # There is no complex bfloat16, and rounding errors pile up over time.
         with (
             torch.autocast(input.device.type, enabled=False)
-            if _is_autocasting(input)
+            if is_autocasting(input.device)
             else contextlib.nullcontext()
         ):
             return self._run(input, initial, batch_sizes)
-
-
-def _is_autocasting(x: Tensor) -> bool:
-    device = x.device.type
-    return torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
 
 
 class Layer(Recurrent):

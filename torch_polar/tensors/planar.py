@@ -21,6 +21,10 @@ class Geometry(NamedTuple):
     offset: int
 
 
+# Where a view starts, then each of its strides, as indices in the tensor that it views.
+Placement = tuple[tuple[int, ...], ...]
+
+
 def geometry_of(tensor: Tensor) -> Geometry:
     return Geometry(tensor.shape, tensor.stride(), tensor.storage_offset())  # type: ignore[arg-type]
 
@@ -35,10 +39,10 @@ class PlanarTensor(Tensor):
     __slots__ = ("_input", "_magnitude", "_phase", "_placement")
     _magnitude: Tensor
     _phase: Tensor
-    # tracing.py sets these on a view of a graph's input: that input's geometry, in reals; and the
-    # view's own strides, with the index in that input at which it starts.
+    # tracing.py sets these on a view of a graph's input: that input's geometry, in reals, and, if
+    # the graph writes to it, where the view lies.
     _input: Geometry
-    _placement: tuple[Sequence[int], tuple[int, ...]]
+    _placement: Placement
 
     def __new__(cls: type[_Self], *args: Any, **kwargs: Any) -> _Self:
         raise TypeError(
@@ -76,9 +80,16 @@ class PlanarTensor(Tensor):
         raise NotImplementedError
 
     @classmethod
-    def _assemble(cls: type[_Self], planes: Planes, wanted: Geometry) -> _Self:
-        """Over a graph's planes. The offset says only whether it starts at an imaginary part."""
+    def _assemble(
+        cls: type[_Self], planes: Planes, form: Any, sizes: Sequence[int], strides: Sequence[int]
+    ) -> _Self:
+        """Over a graph's planes. Once it runs, their layout counts for more than `strides`: the
+        compiler may choose another, and torch 2.11 passes wrong numbers for dynamic strides."""
         raise NotImplementedError
+
+    def _form(self) -> Any:
+        """What _assemble needs to know besides, and dynamic sizes do not change."""
+        return None
 
     def _cover(self) -> Geometry:
         """The geometry of the planes, or while tracing the one that they stand for."""

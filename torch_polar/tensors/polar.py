@@ -42,10 +42,12 @@ class PolarTensor(PlanarTensor):
         return cls._make(planes, geometry, planes[0].dtype.to_complex(), source)
 
     @classmethod
-    def _assemble(cls, planes: Planes, wanted: Geometry) -> "PolarTensor":
+    def _assemble(
+        cls, planes: Planes, form: None, sizes: Sequence[int], strides: Sequence[int]
+    ) -> "PolarTensor":
         if type(planes.phase) is Tensor:
             return cls._wrap(planes)
-        geometry = wanted._replace(offset=geometry_of(planes.phase).offset)
+        geometry = Geometry(sizes, strides, geometry_of(planes.phase).offset)
         return cls._make(planes, geometry, planes.phase.dtype.to_complex(), None)
 
     def _cover(self) -> Geometry:

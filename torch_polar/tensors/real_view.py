@@ -1,6 +1,7 @@
 """RealView: `.real`, `.imag`, `view_as_real`, and every view of those."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,7 +9,6 @@ from torch import Tensor
 from torch_polar import _torch_private as private
 from torch_polar.kernels import Planes, pointwise
 from torch_polar.kernels.devices import has_complex
-from torch_polar.kernels.primitive import same_layout
 from torch_polar.tensors.carving import carve
 from torch_polar.tensors.planar import Geometry, PlanarTensor, geometry_of
 
@@ -51,17 +51,6 @@ def _cover(geometry: Geometry) -> Geometry:
     return Geometry(sizes, strides, offset // 2)
 
 
-def _following(geometry: Geometry, plane_strides: Sequence[int]) -> Geometry:
-    """The same real view, as nearly as may be, of planes that a compiler laid out otherwise."""
-    strides, odd_dims = [2 * stride for stride in plane_strides], _odd_dims(geometry)
-    if odd_dims and not _is_paired(geometry, odd_dims):
-        return geometry
-    if odd_dims:
-        strides.pop()
-        strides.insert(odd_dims[0], 1)
-    return geometry._replace(strides=strides)
-
-
 class RealView(PlanarTensor):
     """A real tensor that reads and writes the real and imaginary parts of a polar one.
 
@@ -77,18 +66,27 @@ class RealView(PlanarTensor):
         return cls._make(planes, geometry, planes[0].dtype, source)
 
     @classmethod
-    def _assemble(cls, planes: Planes, wanted: Geometry) -> "RealView":
+    def _assemble(
+        cls, planes: Planes, form: Any, sizes: Sequence[int], strides: Sequence[int]
+    ) -> "RealView":
+        part, odd_dims, is_regular = form
         # A dynamic size that stands for one pair is fixed now: torch would miscount it later.
-        odd_dims = _odd_dims(wanted)
-        sizes = [2 if d in odd_dims and size == 2 else size for d, size in enumerate(wanted.sizes)]
-        wanted = wanted._replace(sizes=sizes)
-        if type(planes.phase) is Tensor and not same_layout(planes.phase, _cover(wanted).strides):
-            wanted = _following(wanted, planes.phase.stride())  # So that aliases stay so.
-            cover = _cover(wanted)
-            if not same_layout(planes.phase, cover.strides):
-                planes = Planes(*(p.new_empty_strided(*cover[:2]).copy_(p) for p in planes))
-        offset = 2 * geometry_of(planes.phase).offset + wanted.offset
-        return cls._make(planes, wanted._replace(offset=offset), planes.phase.dtype, None)
+        sizes = [2 if d in odd_dims and size == 2 else size for d, size in enumerate(sizes)]
+        if type(planes.phase) is Tensor:
+            if odd_dims and planes.phase.shape[-1] > 1 and planes.phase.stride(-1) != 1:
+                planes = Planes(*(plane.contiguous() for plane in planes))
+            if is_regular:
+                strides = [2 * stride for stride in planes.phase.stride()]
+                for d in odd_dims:
+                    strides = [*strides[:d], 1, *strides[d:-1]]
+        geometry = Geometry(sizes, strides, 2 * geometry_of(planes.phase).offset + part)
+        return cls._make(planes, geometry, planes.phase.dtype, None)
+
+    def _form(self) -> tuple[int, tuple[int, ...], bool]:
+        geometry = geometry_of(self)
+        odd_dims = _odd_dims(geometry)
+        is_regular = not odd_dims or bool(_is_paired(geometry, odd_dims))
+        return int(geometry.offset % 2), tuple(odd_dims), is_regular
 
     def _cover(self) -> Geometry:
         return _cover(geometry_of(self))

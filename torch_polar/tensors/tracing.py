@@ -15,7 +15,7 @@ from torch.autograd import Function
 
 from torch_polar import _torch_private as private
 from torch_polar.kernels.primitive import alike
-from torch_polar.tensors.planar import Geometry, PlanarTensor, geometry_of
+from torch_polar.tensors.planar import Geometry, Placement, PlanarTensor, geometry_of
 from torch_polar.tensors.tangent import Tangent
 
 
@@ -25,38 +25,42 @@ def _in_reals(tensor: Tensor) -> Geometry:
     return Geometry(sizes, [unit * stride for stride in strides], unit * offset)
 
 
-def _offset_of(index: Sequence[int], base: Geometry) -> int:
+def _distance_to(index: Sequence[int], base: Geometry) -> int:
     """The last entry of the index counts reals."""
-    return base.offset + sum(map(operator.mul, index, (*base.strides, 1)))
+    return sum(map(operator.mul, index, (*base.strides, 1)))
 
 
-def _index_in(base: Geometry, offset: int) -> tuple[int, ...]:
-    """Where a view starts, in numbers that hold for every dynamic size."""
-    rest, strides = private.example_of(offset - base.offset), map(private.example_of, base.strides)
+def _index_at(distance: int, base: Geometry) -> tuple[int, ...]:
+    """An offset or a stride, in numbers that hold for every dynamic size."""
+    rest, strides = private.example_of(distance), map(private.example_of, base.strides)
     index = [0] * len(base.sizes)
     for stride, d in sorted(((stride, d) for d, stride in enumerate(strides)), reverse=True):
         if stride and private.example_of(base.sizes[d]) > 1:
             index[d], rest = divmod(rest, stride)
-    if not private.always_holds(_offset_of((*index, rest), base) == offset):
+    if not private.always_holds(_distance_to((*index, rest), base) == distance):
         raise private.CannotTraceAlias(
-            "a graph that writes to a polar input cannot return a view of it whose start depends "
-            "on a dynamic size: take the view outside the compiled function"
+            "a graph that writes to a polar input cannot return a view of it whose start or steps "
+            "depend on a dynamic size: take the view outside the compiled function"
         )
     return *index, rest
 
 
+def _placement_of(tensor: PlanarTensor) -> Placement | None:
+    if not hasattr(tensor, "_input") or not private.was_written(tensor._phase):
+        return getattr(tensor, "_placement", None)
+    sizes, strides, offset = _in_reals(tensor)
+    steps = (0 if private.always_holds(n == 1) else s for n, s in zip(sizes, strides, strict=True))
+    return tuple(_index_at(x, tensor._input) for x in (offset - tensor._input.offset, *steps))
+
+
 def _flatten(tensor: PlanarTensor) -> tuple[list[str], tuple[Any, ...]]:
-    """A view of an input that was written to also says where in that input it starts."""
     with private.no_torch_function():
-        offset, index = _in_reals(tensor).offset, None
+        placement = None
         if tensor._is_traced():
             _hook_compiler()
-            if hasattr(tensor, "_input") and private.was_written(tensor._phase):
-                index = _index_in(tensor._input, offset)
-            elif hasattr(tensor, "_placement"):
-                index = tensor._placement[1]
-        part = 0 if tensor.is_complex() else int(offset % 2)
-        return ["_magnitude", "_phase"], (tensor.is_conj(), tensor.is_neg(), part, index)
+            placement = _placement_of(tensor)
+        facts = tensor.is_conj(), tensor.is_neg(), tensor._form(), placement
+    return ["_magnitude", "_phase"], facts
 
 
 def _unflatten(
@@ -66,13 +70,13 @@ def _unflatten(
     sizes: Sequence[int],
     strides: Sequence[int],
 ) -> PlanarTensor:
-    conj, neg, part, index = facts
+    conj, neg, form, placement = facts
     planes = alike(inner["_magnitude"], inner["_phase"])
-    tensor = cls._assemble(planes, Geometry(sizes, strides, part))
+    tensor = cls._assemble(planes, form, sizes, strides)
     if private.is_functional(planes.phase):
         tensor._input = _in_reals(tensor)
-    if index is not None:
-        tensor._placement = strides, index
+    if placement is not None:
+        tensor._placement = placement
     return tensor._with_bits(conj, neg)
 
 
@@ -116,9 +120,10 @@ def _remake_result(
         return usual(base, result, needs_grad, *args, **kwargs)
     geometry = geometry_of(result)
     if hasattr(result, "_placement"):
-        strides, index = result._placement
-        offset = _offset_of(index, _in_reals(base)) // (1 + result.is_complex())
-        geometry = Geometry(result.shape, strides, offset)
+        whole, unit = _in_reals(base), 1 + result.is_complex()
+        start, *steps = (_distance_to(index, whole) for index in result._placement)
+        strides = [step // unit for step in steps]
+        geometry = Geometry(result.shape, strides, (whole.offset + start) // unit)
     view = _view_like(result, base, geometry)
     return view if base.requires_grad == needs_grad else view.detach().requires_grad_(needs_grad)
 
