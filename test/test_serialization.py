@@ -27,7 +27,9 @@ def saved(value, **options):
 
 KEEP_ALIASES = {
     "save": lambda x: torch.load(saved(x)),
-    "legacy": lambda x: torch.load(saved(x, _use_new_zipfile_serialization=False)),
+    "legacy": lambda x: torch.load(
+        saved(x, _use_new_zipfile_serialization=False), weights_only=False
+    ),
     "deepcopy": copy.deepcopy,
 }
 COPIES = KEEP_ALIASES | {"pickle": lambda x: pickle.loads(pickle.dumps(x))}

@@ -259,6 +259,12 @@ def convert_gradients(convert: Callable[[Tensor | None], Tensor | None]) -> None
     torch.autograd.graph._engine_run_backward = run_and_convert
 
 
+def claim_storage_data(cls: type) -> None:
+    """From torch 2.16, async_save would take a subclass with no data for an empty tensor."""
+    if has_data := getattr(torch._C, "_has_storage_data", None):
+        torch._C._has_storage_data = lambda x: isinstance(x, cls) or has_data(x)  # type: ignore[attr-defined]
+
+
 def inspect_torchscript_saves(inspect: Callable[[list[Any]], None]) -> None:
     """Has TorchScript show its attributes and constants first. It reads their memory directly."""
 
@@ -280,6 +286,8 @@ def inspect_torchscript_saves(inspect: Callable[[list[Any]], None]) -> None:
 
         return inspect_and_save
 
+    if not hasattr(torch.jit, "save"):  # Torch 2.16 has dropped it.
+        return
     for cls in (torch._C.ScriptModule, torch._C.ScriptFunction):
         for name in [name for name in vars(cls) if name.startswith(("save", "_save"))]:
             setattr(cls, name, guarded(getattr(cls, name)))

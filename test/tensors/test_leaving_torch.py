@@ -12,6 +12,9 @@ from torch.utils.dlpack import to_dlpack
 
 import torch_polar as tp
 
+needs_torchscript = pytest.mark.skipif(
+    not hasattr(torch.jit, "save"), reason="torch has dropped it"
+)
 VIEWS = {
     "whole": lambda z: z,
     "strided": lambda z: z[1:].t(),
@@ -136,7 +139,7 @@ def test_there_is_no_cuda_array_interface(device):
     assert not hasattr(random_polar(3, device=device), "__cuda_array_interface__")
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@needs_torchscript
 def test_torchscript_saves_only_plain_tensors(tmp_path):
     x, z = torch.randn(4, dtype=torch.complex64), random_polar(4)
     model = torch.nn.Sequential(torch.nn.Linear(4, 3, dtype=torch.complex64))
@@ -149,7 +152,7 @@ def test_torchscript_saves_only_plain_tensors(tmp_path):
     assert torch.jit.load(tmp_path / "model.pt")(x).abs().min() > 0
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@needs_torchscript
 def test_a_jit_trace_follows_its_inputs(route):
     def program(r, t):
         z = tp.polar(r, t) * tp.cis(t) / tp.exp(1j * r) * tp.polar(r, 0.5)

@@ -57,3 +57,4 @@ def _refuse_planar(values: list[object]) -> None:
 
 
 private.inspect_torchscript_saves(_refuse_planar)
+private.claim_storage_data(PlanarTensor)

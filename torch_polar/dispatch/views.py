@@ -11,14 +11,17 @@ from torch_polar.dispatch.fallback import fall_back, map_tensors
 from torch_polar.dispatch.registry import handler
 from torch_polar.operands import as_planes
 from torch_polar.tensors import Geometry, PlanarTensor, PolarTensor, RealView, geometry_of
+from torch_polar.tensors.real_view import span
 
 aten = torch.ops.aten
 
 
 def _storage_size(tensor: Tensor) -> int:
     """In elements of the tensor's own dtype."""
-    if not isinstance(tensor, PlanarTensor) or private.was_written(tensor._phase):
+    if not isinstance(tensor, PlanarTensor):
         return tensor.untyped_storage().nbytes() // tensor.itemsize
+    if private.is_functional(tensor._phase):  # A graph does not know it. This much is sure.
+        return geometry_of(tensor).offset + span(geometry_of(tensor))
     return _storage_size(tensor._phase) * (2 if isinstance(tensor, RealView) else 1)
 
 
@@ -66,7 +69,7 @@ def view(op: Op, tensor: PlanarTensor, *args: Any, **kwargs: Any) -> Any:
         return result._with_bits(tensor.is_conj(), tensor.is_neg())
 
     magnitude, phase = op(tensor._magnitude, *args, **kwargs), op(tensor._phase, *args, **kwargs)
-    needs_outline = is_real or private.is_functional(tensor._phase)
+    needs_outline = is_real or private.was_written(tensor._phase)
     outline = op(_outline(tensor), *args, **kwargs) if needs_outline else phase
     if isinstance(phase, Tensor):
         return wrap(magnitude, phase, outline)

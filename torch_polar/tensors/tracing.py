@@ -8,6 +8,7 @@ import functools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -17,6 +18,9 @@ from torch_polar import _torch_private as private
 from torch_polar.kernels.primitive import alike
 from torch_polar.tensors.planar import Geometry, Placement, PlanarTensor, geometry_of
 from torch_polar.tensors.tangent import Tangent
+
+# A wrapper of each fake storage.
+_FAKES: WeakValueDictionary[int, PlanarTensor] = WeakValueDictionary()
 
 
 def _in_reals(tensor: Tensor) -> Geometry:
@@ -75,6 +79,9 @@ def _unflatten(
     tensor = cls._assemble(planes, form, sizes, strides)
     if private.is_functional(planes.phase):
         tensor._input = _in_reals(tensor)
+    elif tensor._is_traced():  # Or torch would miss that two inputs are aliases.
+        first = _FAKES.setdefault(private.storage_id(planes.phase), tensor)
+        private.share_storage(tensor, first)
     if placement is not None:
         tensor._placement = placement
     return tensor._with_bits(conj, neg)
