@@ -320,6 +320,12 @@ def wrap_graph_boundary(
         setattr(module, name, functools.partial(wrapper, getattr(module, name)))
 
 
+def add_to_compile_cache_keys(name: str, version: str) -> None:
+    from torch._inductor import config
+
+    config.unsafe_marked_cacheable_functions |= {name: version}
+
+
 def wait_for_collective(result: Tensor) -> Tensor:
     return torch.ops._c10d_functional.wait_tensor(result)  # type: ignore[no-any-return]
 

@@ -56,6 +56,7 @@ def check(input, write, result, requires_grad, **options):
 @example("z", "v.mul_(2)", "v.conj()", False, False)
 @example("z[1:]", "v[1].zero_()", "v.real[1:]", True, True)
 @example("torch.view_as_real(z[1:])", "v.add_(1)", "v[1:]", True, True)
+@example("z[1:].real", "v[1:].add_(v[:1])", "v", False, False)
 @example("z", "None", RESULTS[-1], True, False)
 def test_writes_and_views(input, write, result, requires_grad, dynamic):
     # Torch miscounts the dynamic strides of these, and raises. The manual says so.

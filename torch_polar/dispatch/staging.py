@@ -76,7 +76,9 @@ class Staging:
             by_storage[private.storage_id(tensor._phase)][id(tensor)] = tensor
         for group in by_storage.values():
             if not self._written.isdisjoint(group):
-                first, *others = group.values()
+                first, *others = sorted(group.values(), key=lambda t: id(t) not in self._written)
+                if first._is_traced() and self._written.isdisjoint(map(id, others)):
+                    others = []  # A graph reads its operands before it writes.
                 if others or exact_layout or has_repeats(first):
                     self._stage_together([first, *others])
                 else:

@@ -5,8 +5,10 @@ planes keep only their sizes, and the wrapper alone has the geometry that eager 
 """
 
 import functools
+import hashlib
 import operator
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -160,6 +162,9 @@ def _copy_input(usual: Callable[..., Any], index: int, tensor: Any, *args: Any) 
 def _hook_compiler() -> None:
     """Not at import, since loading the compiler takes over a second."""
     private.wrap_graph_boundary(PlanarTensor, _copy_input, _remake_result)
+    # A cached graph holds our rules and twins, and must not outlive an upgrade.
+    sources = b"".join(map(Path.read_bytes, sorted(Path(__file__).parents[1].rglob("*.py"))))
+    private.add_to_compile_cache_keys("torch_polar", hashlib.sha256(sources).hexdigest())
 
 
 def _traced_tangent(tensor: PlanarTensor) -> Tangent:
