@@ -95,11 +95,6 @@ def base_of(tensor: Tensor) -> Tensor | None:
     return tensor._base
 
 
-def is_one_of_several_views(plane: Tensor) -> bool:
-    """Whether it comes from an op such as `chunk`, in a graph as for `is_functional`."""
-    return torch._functionalize_is_multi_output_view(plane.elem)  # type: ignore[attr-defined]
-
-
 def is_recording_calls() -> bool:
     """Whether export is recording ops ahead of the dispatcher, and is not inside one of them."""
     return torch._C._dispatch_tls_is_dispatch_key_included(DispatchKey.PreDispatch) and bool(
@@ -297,6 +292,7 @@ def wrap_graph_boundary(
     cls: type, copy_input: Callable[..., Any], remake_view: Callable[..., Any]
 ) -> None:
     """Each function replaces one of AOTAutograd's, and gets that as its first argument."""
+    from torch._functorch import aot_autograd
     from torch._functorch._aot_autograd import (
         graph_capture_wrappers,
         graph_compile,
@@ -312,7 +308,19 @@ def wrap_graph_boundary(
             inner.num_forward += len(written) - inner.num_mutated_inp_runtime_indices
         return written
 
+    def fall_back_on_aliases(usual: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        try:
+            return usual(*args, **kwargs)
+        except AssertionError as error:
+            if "that alias one another" not in str(error):
+                raise
+            raise CannotTraceAlias(
+                "a graph with gradients and a tensor subclass cannot return several views of one "
+                "tensor: return that tensor too, or clone the views"
+            ) from error
+
     for module, name, wrapper in (
+        (aot_autograd, "create_aot_state", fall_back_on_aliases),
         (graph_capture_wrappers, "maybe_to_fresh_input", copy_input),
         (graph_compile, "compute_inner_mutated_inp_indices_from_subclass_meta", count_written),
         (runtime_wrappers, "gen_alias_from_base", remake_view),

@@ -107,8 +107,8 @@ def no_usage_reports(monkeypatch):
 
 
 def in_onnx_runtime(path, arrays):
-    session = pytest.importorskip("onnxruntime").InferenceSession(path)
-    return session.run(None, {i.name: x for i, x in zip(session.get_inputs(), arrays, strict=True)})
+    runtime = pytest.importorskip("onnxruntime").InferenceSession(path)
+    return runtime.run(None, {i.name: x for i, x in zip(runtime.get_inputs(), arrays, strict=True)})
 
 
 def in_openvino(path, arrays):

@@ -79,7 +79,11 @@ def test_inductor(case):
 
 @pytest.mark.parametrize(
     ("write", "result", "way_out"),
-    [("v.mul_(2)", "v[-1]", "outside"), ("None", "((y := v * 2)[1:], y[:-1])", "clone")],
+    [
+        ("v.mul_(2)", "v[-1]", "outside"),
+        ("None", "((y := v + 1).real, y.imag)", "clone"),
+        ("None", "((y := v * 2)[1:], y[:-1])", "clone"),
+    ],
 )
 def test_what_cannot_be_traced_runs_eagerly(write, result, way_out):
     check("z", write, result, True, dynamic=True, fullgraph=False)

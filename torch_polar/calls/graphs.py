@@ -37,16 +37,13 @@ def _without_shared_bases(results: Any) -> Any:
         if private.is_functional(x._phase) and not hasattr(x, "_input") and x.requires_grad:
             base = private.base_of(x)
             if base is not None and base.requires_grad and id(base) not in planar:
-                views[id(base)] += [] if private.is_one_of_several_views(x._phase) else [x]
-    copies: dict[int, Tensor] = {}
-    for group in filter(lambda group: len(group) > 1, views.values()):
-        parts = {x._part() for x in group if isinstance(x, RealView)}
-        if len(group) > 2 or parts != {0, 1}:
-            raise private.CannotTraceAlias(
-                "a graph that needs gradients cannot return several views of one polar tensor: "
-                "return that tensor too, or clone the views"
-            )
-        copies |= {id(x): cart(x) for x in group}
+                views[id(base)].append(x)
+    copies = {
+        id(x): cart(x)
+        for group in views.values()
+        if len(group) == 2 and {x._part() for x in group if isinstance(x, RealView)} == {0, 1}
+        for x in group
+    }
     if not copies:
         return results
     return private.tree_map_only(PlanarTensor, lambda x: copies.get(id(x), x), results)

@@ -1,4 +1,4 @@
-"""Where torch asks no subclass, these hook torch itself. Each leaves other tensors alone."""
+"""Where torch asks no subclass, these hook torch itself. Other tensors keep their values."""
 
 import torch
 from torch import Tensor
