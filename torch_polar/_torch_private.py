@@ -110,10 +110,6 @@ def user_dispatch_modes() -> tuple[type, ...]:
     return tuple(type(mode) for mode in modes if not mode.is_infra_mode())
 
 
-def is_parameter(tensor: Tensor) -> bool:
-    return getattr(tensor, "_is_param", False)
-
-
 _LAZY_KEYS = (
     DispatchKeySet(DispatchKey.Conjugate)
     | DispatchKeySet(DispatchKey.Negative)

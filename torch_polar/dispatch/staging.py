@@ -11,6 +11,7 @@ from torch_polar import _torch_private as private
 from torch_polar import conversions
 from torch_polar.kernels import Planes, pointwise
 from torch_polar.tensors import Geometry, PlanarTensor, RealView, geometry_of
+from torch_polar.tensors.planar import toggled
 from torch_polar.tensors.real_view import span
 
 
@@ -91,8 +92,7 @@ class Staging:
 
     def _add(self, write: _Write, stand_in: Tensor) -> None:
         tensor = write.target
-        stand_in = stand_in.conj() if tensor.is_conj() else stand_in
-        self.stand_ins[id(tensor)] = private.negated_view(stand_in) if tensor.is_neg() else stand_in
+        self.stand_ins[id(tensor)] = toggled(stand_in, tensor.is_conj(), tensor.is_neg())
         if id(tensor) in self._written:
             self._writes.append((write, geometry_of(stand_in)))
 

@@ -55,11 +55,13 @@ def reinterpret(op: Op, tensor: PlanarTensor, *args: Any, **kwargs: Any) -> Any:
 @handler(aten._unsafe_view.default, aten.unsafe_split.Tensor, aten.unsafe_split_with_sizes.default)
 def view(op: Op, tensor: PlanarTensor, *args: Any, **kwargs: Any) -> Any:
     """Also the handler of every op whose schema says that it is a view."""
-    is_real, is_traced = isinstance(tensor, RealView), tensor._is_traced()
+    needs_outline = isinstance(tensor, RealView) or private.was_written(tensor._phase)
     if op is aten.as_strided.default:
-        by_geometry = is_real or private.was_written(tensor._phase)
+        by_geometry = needs_outline
     else:  # A trace keeps the op itself where it can: see tensors/carving.py.
-        by_geometry = isinstance(tensor, RealView) and (not is_traced or tensor._part() is None)
+        by_geometry = isinstance(tensor, RealView) and (
+            not tensor._is_traced() or tensor._part() is None
+        )
     if by_geometry:
         return reinterpret(op, tensor, *args, **kwargs)
 
@@ -69,7 +71,6 @@ def view(op: Op, tensor: PlanarTensor, *args: Any, **kwargs: Any) -> Any:
         return result._with_bits(tensor.is_conj(), tensor.is_neg())
 
     magnitude, phase = op(tensor._magnitude, *args, **kwargs), op(tensor._phase, *args, **kwargs)
-    needs_outline = is_real or private.was_written(tensor._phase)
     outline = op(_outline(tensor), *args, **kwargs) if needs_outline else phase
     if isinstance(phase, Tensor):
         return wrap(magnitude, phase, outline)

@@ -29,6 +29,12 @@ def geometry_of(tensor: Tensor) -> Geometry:
     return Geometry(tensor.shape, tensor.stride(), tensor.storage_offset())  # type: ignore[arg-type]
 
 
+def toggled(tensor: Tensor, conj: bool, neg: bool) -> Tensor:
+    """A view with these lazy bits flipped."""
+    tensor = tensor.conj() if conj else tensor
+    return private.negated_view(tensor) if neg else tensor
+
+
 class PlanarTensor(Tensor):
     """A tensor whose values live in a magnitude plane and a phase plane.
 

@@ -18,7 +18,7 @@ from torch.autograd import Function
 
 from torch_polar import _torch_private as private
 from torch_polar.kernels.primitive import alike
-from torch_polar.tensors.planar import Geometry, Placement, PlanarTensor, geometry_of
+from torch_polar.tensors.planar import Geometry, Placement, PlanarTensor, geometry_of, toggled
 from torch_polar.tensors.tangent import Tangent
 
 # A wrapper of each fake storage.
@@ -89,22 +89,17 @@ def _unflatten(
     return tensor._with_bits(conj, neg)
 
 
-def _toggled(tensor: Tensor, conj: bool, neg: bool) -> Tensor:
-    tensor = tensor.conj() if conj else tensor
-    return private.negated_view(tensor) if neg else tensor
-
-
 def _view_like(target: PlanarTensor, base: Tensor, geometry: Geometry) -> Tensor:
     """The view of `base` with this geometry, and with the dtype and the bits of `target`."""
     sizes, strides, offset = geometry
-    view = _toggled(base, base.is_conj(), base.is_neg())
+    view = toggled(base, base.is_conj(), base.is_neg())
     if target.is_complex() and not base.is_complex():
         pairs = view.as_strided([*sizes, 2], [*(2 * stride for stride in strides), 1], 2 * offset)
         view = torch.view_as_complex(pairs)
     else:
         view = view if view.dtype == target.dtype else torch.view_as_real(view)
         view = view.as_strided(*geometry)
-    return _toggled(view, target.is_conj(), target.is_neg())
+    return toggled(view, target.is_conj(), target.is_neg())
 
 
 def _remake_input(view: PlanarTensor, base: Tensor, symbolic: Any = None, *_: Any) -> Tensor:
