@@ -6,12 +6,11 @@ import matplotlib as mpl
 from harness import Result
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from programs import HELD_OUT
 from workloads import RECURRENT
 
 _COLOURS = {"complex64": "#2166ac", "swapped": "#92c5de", "ported": "#2166ac"}
 _LEGENDS = {"swapped": "only polar swapped", "ported": "ported"}
-_MARKS = dict.fromkeys(HELD_OUT, "*") | dict.fromkeys(RECURRENT, "†")
+_MARKS = dict.fromkeys(RECURRENT, "†")
 
 
 def _ratios(results: list[Result], label: str) -> dict[str, float]:
@@ -51,6 +50,6 @@ def draw(ops: list[Result], programs: list[Result], caption: str, path: Path) ->
     _panel(right, programs, ["swapped", "ported"], [1, 2, 4, 8])
     right.set_title("A whole training step\nagainst plain torch")
     right.legend(loc=(0.55, 0.15), frameon=False)
-    figure.supxlabel(f"Speed-up. {caption}. * Not tuned on. † Ported to a fused layer.", size=9)
+    figure.supxlabel(f"Speed-up. {caption}. † Ported to a fused layer.", size=9)
     with mpl.rc_context({"svg.fonttype": "none", "svg.hashsalt": "torch_polar"}):
         figure.savefig(path, metadata={"Date": None})

@@ -8,12 +8,14 @@
 changes nothing, so every call gives the same results: the loss, an output, and the gradients.
 """
 
-from programs.embeddings import rope_attention, rotate_kge
-from programs.held_out import phase_vocoder, qaoa_maxcut
+from programs.embeddings import rope_attention, rope_cache, rotate_kge
+from programs.engineering import antenna_array, fibre_link, power_flow
+from programs.imaging import crystal_refinement, mri_mapping
+from programs.quantum import gate_circuit, qaoa_maxcut
 from programs.sequences import eunn_copy, lru_scan, s4d_layer, urnn_copy
-from programs.waves import hologram_sgd, speech_magphase
+from programs.waves import hologram_sgd, phase_vocoder, speech_magphase
 
-TUNED_ON = {
+PROGRAMS = {
     build.__name__: build
     for build in (
         urnn_copy,
@@ -21,10 +23,17 @@ TUNED_ON = {
         lru_scan,
         s4d_layer,
         rope_attention,
+        rope_cache,
         rotate_kge,
         speech_magphase,
+        phase_vocoder,
         hologram_sgd,
+        qaoa_maxcut,
+        gate_circuit,
+        antenna_array,
+        fibre_link,
+        power_flow,
+        mri_mapping,
+        crystal_refinement,
     )
 }
-HELD_OUT = {build.__name__: build for build in (qaoa_maxcut, phase_vocoder)}
-PROGRAMS = TUNED_ON | HELD_OUT

@@ -32,6 +32,31 @@ def rope_attention(polar: Polar, small: bool) -> Program:
     return Program(partial(step, phasor(polar, angles)), partial(step, tp.cis(angles)))
 
 
+def rope_cache(polar: Polar, small: bool) -> Program:
+    """One query over a sliding cache of keys, which are rotated anew since their positions move.
+
+    With no large matrix product, the time goes to the keys times a table broadcast over the heads.
+    """
+    batch, length, heads, dim = (2, 8, 2, 8) if small else (2, 1024, 8, 64)
+    random = Random(14)
+    angles = torch.outer(torch.arange(1.0 * length), 10000.0 ** (-torch.arange(0, dim, 2) / dim))
+    values = random.normal(batch, heads, length, dim)
+    parameters = query, keys = trainable(
+        random.normal(batch, 1, heads, dim), random.normal(batch, length, heads, dim)
+    )
+
+    def rotate(t: Tensor, table: Tensor) -> Tensor:
+        pairs = torch.view_as_complex(t.unflatten(-1, (-1, 2)))
+        return torch.view_as_real(pairs * table[:, None]).flatten(3).transpose(1, 2)
+
+    def step(table: Tensor) -> Results:
+        out = F.scaled_dot_product_attention(rotate(query, table[-1:]), rotate(keys, table), values)
+        return train(out.square().mean(), parameters, out)
+
+    table = phasor(polar, angles)
+    return Program(partial(step, table), partial(step, tp.cart(table)))
+
+
 def rotate_kge(polar: Polar, small: bool) -> Program:
     """RotatE: score = margin - sum |head * e^{i relation} - tail|, with sampled negatives."""
     entities, batch, tails, dim = (30, 4, 5, 8) if small else (2000, 64, 64, 500)

@@ -56,6 +56,28 @@ def speech_magphase(polar: Polar, small: bool) -> Program:
     return Program(partial(step, as_it_is, as_it_is), partial(step, tp.to_polar, tp.cart))
 
 
+def phase_vocoder(polar: Polar, small: bool) -> Program:
+    """Slows speech down without changing its pitch, and takes the gradient in the waveform."""
+    batch, samples, n_fft = (2, 512, 64) if small else (4, 48000, 512)
+    window, hop, rate = torch.hann_window(n_fft), n_fft // 4, 0.8
+    parameters = (wave,) = trainable(voice(Random(12), batch, samples))
+    times = torch.arange(0, samples // hop, rate)
+    before, weight = times.long(), times % 1
+    expected = torch.linspace(0, pi * hop, n_fft // 2 + 1)[:, None]
+
+    def step(convert: Map) -> Results:
+        spectrum = convert(torch.stft(wave, n_fft, hop, window=window, return_complex=True))
+        early, late = spectrum[..., before], spectrum[..., before + 1]
+        size = torch.lerp(early.abs(), late.abs(), weight)
+        advance = torch.remainder(late.angle() - early.angle() - expected + pi, 2 * pi) - pi
+        advance = F.pad((advance + expected % (2 * pi))[..., :-1], (1, 0))
+        angle = spectrum[..., :1].angle() + advance.cumsum(-1)
+        slow = torch.istft(polar(size, angle), n_fft, hop, window=window)
+        return train(slow.square().mean(), parameters, slow)
+
+    return Program(partial(step, as_it_is), partial(step, tp.to_polar))
+
+
 def free_space(
     polar: Polar, n: int, distance: float, pitch: float = 6.4e-6, wavelength: float = 520e-9
 ) -> Tensor:

@@ -1,4 +1,4 @@
-"""Programs that the library was not tuned on. They count in no mean."""
+"""Simulated quantum circuits."""
 
 from functools import partial
 from math import pi
@@ -9,7 +9,6 @@ from torch import Tensor
 
 import torch_polar as tp
 from programs.common import Map, Polar, Program, Random, Results, as_it_is, phasor, train, trainable
-from programs.waves import voice
 
 
 def qaoa_maxcut(polar: Polar, small: bool) -> Program:
@@ -41,23 +40,30 @@ def qaoa_maxcut(polar: Polar, small: bool) -> Program:
     )
 
 
-def phase_vocoder(polar: Polar, small: bool) -> Program:
-    """Slows speech down without changing its pitch, and takes the gradient in the waveform."""
-    batch, samples, n_fft = (2, 512, 64) if small else (4, 48000, 512)
-    window, hop, rate = torch.hann_window(n_fft), n_fft // 4, 0.8
-    parameters = (wave,) = trainable(voice(Random(12), batch, samples))
-    times = torch.arange(0, samples // hop, rate)
-    before, weight = times.long(), times % 1
-    expected = torch.linspace(0, pi * hop, n_fft // 2 + 1)[:, None]
+def gate_circuit(polar: Polar, small: bool) -> Program:
+    """A variational circuit, gate by gate: many 2x2 matrices, each made and applied once."""
+    qubits, depth, batch = (3, 2, 2) if small else (6, 20, 8)
+    random = Random(13)
+    inputs, targets = (
+        F.normalize(random.normal(batch, 2**qubits, dtype=torch.complex64)) for _ in range(2)
+    )
+    bits = torch.arange(2**qubits)[:, None] >> torch.arange(qubits) & 1
+    entangler = 1 - 2.0 * ((bits * bits.roll(1, 1)).sum(1) % 2)  # A ring of CZ gates.
+    parameters = theta, phi, lam = trainable(
+        *(random.uniform(0, pi, depth, qubits) for _ in range(3))
+    )
 
     def step(convert: Map) -> Results:
-        spectrum = convert(torch.stft(wave, n_fft, hop, window=window, return_complex=True))
-        early, late = spectrum[..., before], spectrum[..., before + 1]
-        size = torch.lerp(early.abs(), late.abs(), weight)
-        advance = torch.remainder(late.angle() - early.angle() - expected + pi, 2 * pi) - pi
-        advance = F.pad((advance + expected % (2 * pi))[..., :-1], (1, 0))
-        angle = spectrum[..., :1].angle() + advance.cumsum(-1)
-        slow = torch.istft(polar(size, angle), n_fft, hop, window=window)
-        return train(slow.square().mean(), parameters, slow)
+        c, s = (theta / 2).cos(), (theta / 2).sin()
+        sizes = torch.stack((c, s, s, c), -1).view(-1, qubits, 2, 2)
+        angles = torch.stack((0 * phi, lam + pi, phi, phi + lam), -1).view(-1, qubits, 2, 2)
+        state = inputs
+        for layer in zip(sizes, angles, strict=True):
+            for size, angle in zip(*layer, strict=True):
+                gate = convert(polar(size, angle))
+                state = (state.view(batch, -1, 2) @ gate).mT.reshape(batch, -1)
+            state = state * entangler
+        fidelity = (state * targets.conj()).sum(1).abs() ** 2
+        return train(1 - fidelity.mean(), parameters, state)
 
-    return Program(partial(step, as_it_is), partial(step, tp.to_polar))
+    return Program(partial(step, as_it_is), partial(step, tp.cart))
