@@ -3,7 +3,7 @@
 #
 #   tools/check_versions.sh [PYTEST ARGUMENTS]
 #
-# VERSIONS chooses other pairs of Python and torch, as in "3.12:2.11 3.13:newest". The environments
+# VERSIONS chooses other pairs of Python and torch, as in "3.12:2.11 3.15:newest". The environments
 # are kept in ENVIRONMENTS.
 set -uo pipefail
 cd "$(dirname "$0")/.."
@@ -11,7 +11,7 @@ export PYTHONPATH=$PWD
 
 rows=("| Python, torch | result |" "|---|---|")
 status=0
-for pair in ${VERSIONS:-3.12:2.11 3.11:2.12 3.11:2.13 3.11:2.14 3.12:2.15 3.13:2.16}; do
+for pair in ${VERSIONS:-3.12:2.11 3.13:2.12 3.13:2.13 3.14:2.14 3.14:2.15 3.15:2.16}; do
   environment=${ENVIRONMENTS:-$PWD/build/environments}/${pair/:/-}
   python=$environment/bin/python
   torch=("torch==${pair#*:}.*")

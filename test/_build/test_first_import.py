@@ -40,8 +40,8 @@ COMPILING, WARNING = "compiling its CPU kernels", "RuntimeWarning"
 class Installation:
     """A copy of the package as a wheel without binaries has it, in an awkward path."""
 
-    # From 3.12, Python loads no extension module from a path that is not UTF-8.
-    def __init__(self, directory, is_utf8=sys.version_info >= (3, 12)):
+    # Python loads no extension module from a path that is not UTF-8.
+    def __init__(self, directory, is_utf8=True):
         self.directory = directory / os.fsdecode(b"a b$c'd|" + (b"" if is_utf8 else b"\xff"))
         self.package = self.directory / "torch_polar"
         shutil.copytree(ROOT / "torch_polar", self.package)

@@ -7,7 +7,7 @@ import contextlib
 import types
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 import torch.utils._pytree as pytree
@@ -21,11 +21,8 @@ from torch.utils import _python_dispatch
 if torch.__version__ < "2.11.0a0":
     raise ImportError(f"torch_polar needs torch 2.11 or newer, but this is {torch.__version__}")
 
-_T = TypeVar("_T", bound=Tensor)
-_F = TypeVar("_F", bound=Callable[..., Any])
 
-
-def _if_present(find: Callable[[], _F]) -> _F:
+def _if_present[F: Callable](find: Callable[[], F]) -> F:
     """A function that few features need. If torch has renamed it, only a call of it raises."""
     try:
         return find()
@@ -67,19 +64,19 @@ no_functionalization = _if_present(lambda: functional_tensor.disable_functional_
 swap_implementations = _if_present(lambda: torch._C._swap_tensor_impl)
 
 
-def constant_under_dynamo(function: _F) -> _F:
+def constant_under_dynamo[F: Callable](function: F) -> F:
     """torch.compiler.assume_constant_result, without its slow import of Dynamo."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
 
 
-def make_wrapper(
-    cls: type[_T],
+def make_wrapper[T: Tensor](
+    cls: type[T],
     geometry: tuple[Sequence[int], Sequence[int], int],
     dtype: torch.dtype,
     device: torch.device,
     storage_bytes: int | None,
-) -> _T:
+) -> T:
     """A tensor of a subclass, with this geometry and no data."""
     sizes, strides, offset = geometry
     return Tensor._make_wrapper_subclass(

@@ -3,12 +3,11 @@
 import enum
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 from torch_polar._compat import private
 from torch_polar._compat.private import Op
 
-_F = TypeVar("_F", bound=Callable[..., Any])
 Signature = tuple[str, ...]
 
 
@@ -26,26 +25,26 @@ class Role(enum.Enum):
 REGISTRY: dict[tuple[Op, Role], Callable[..., Any]] = {}
 
 
-def listed_in(table: dict[Any, Callable[..., Any]], *keys: Any) -> Callable[[_F], _F]:
-    def register(function: _F) -> _F:
+def listed_in[F: Callable](table: dict[Any, Callable[..., Any]], *keys: Any) -> Callable[[F], F]:
+    def register(function: F) -> F:
         table.update(dict.fromkeys(keys, function))
         return function
 
     return register
 
 
-def rule(*ops: Op, role: Role = Role.RULE) -> Callable[[_F], _F]:
+def rule[F: Callable](*ops: Op, role: Role = Role.RULE) -> Callable[[F], F]:
     return listed_in(REGISTRY, *((op, role) for op in ops))
 
 
-def handler(*ops: Op) -> Callable[[_F], _F]:
+def handler[F: Callable](*ops: Op) -> Callable[[F], F]:
     return rule(*ops, role=Role.HANDLER)
 
 
-def rule_family(*ops: Op, role: Role = Role.RULE) -> Callable[[_F], _F]:
+def rule_family[F: Callable](*ops: Op, role: Role = Role.RULE) -> Callable[[F], F]:
     """As `rule`, for a function that takes the op first."""
 
-    def register(function: _F) -> _F:
+    def register(function: F) -> F:
         REGISTRY.update({(op, role): functools.partial(function, op) for op in ops})
         return function
 

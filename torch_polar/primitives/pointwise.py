@@ -5,7 +5,6 @@ A twin never returns one of its inputs.
 """
 
 from math import inf, nan
-from typing import TypeVar
 
 import torch
 from torch import Tensor, where
@@ -32,10 +31,8 @@ from torch_polar.primitives.primitive import (
     WidePrimitive,
 )
 
-_Number = TypeVar("_Number", Planes, Parts)
 
-
-def _select(mask: Tensor, yes: _Number, no: _Number) -> _Number:
+def _select[Z: (Planes, Parts)](mask: Tensor, yes: Z, no: Z) -> Z:
     return type(yes)(where(mask, yes[0], no[0]), where(mask, yes[1], no[1]))
 
 
@@ -117,7 +114,7 @@ def cart(z: Planes) -> Parts:
     return Parts(where(lost, z.magnitude, x), where(lost, z.magnitude * 0, y))
 
 
-def _identical(a: _Number, b: _Number) -> Tensor:
+def _identical[Z: (Planes, Parts)](a: Z, b: Z) -> Tensor:
     first, second = (
         ((x == y) & (x.signbit() == y.signbit())) | (x.isnan() & y.isnan())
         for x, y in zip(a, b, strict=True)

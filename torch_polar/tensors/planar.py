@@ -4,7 +4,7 @@ The tensor that users hold is a *wrapper*: it has a dtype, sizes and strides, bu
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, NoReturn, TypeVar
+from typing import Any, NamedTuple, NoReturn, Self
 
 import numpy as np
 import torch
@@ -13,9 +13,6 @@ from torch import Tensor
 from torch_polar._compat import patches, private
 from torch_polar.primitives import Planes
 from torch_polar.tensors.no_memory import NO_DATA_POINTER, NoStorage, refuse
-
-_Self = TypeVar("_Self", bound="PlanarTensor")
-_Other = TypeVar("_Other", bound=Tensor)
 
 
 class Geometry(NamedTuple):
@@ -69,12 +66,12 @@ class PlanarTensor(Tensor):
 
     @classmethod
     def _make(
-        cls: type[_Self],
+        cls,
         planes: Sequence[Tensor],
         geometry: Geometry,
         dtype: torch.dtype,
         base: Tensor | None,
-    ) -> _Self:
+    ) -> Self:
         """A new wrapper around `planes`. If `base` is given, the two share torch's (empty) storage,
         which is how torch tells that they are aliases."""
         # A view is an inference tensor if and only if its base is one.
@@ -95,14 +92,14 @@ class PlanarTensor(Tensor):
         return self
 
     @classmethod
-    def _over(cls: type[_Self], source: "PlanarTensor", geometry: Geometry) -> _Self:
+    def _over(cls, source: "PlanarTensor", geometry: Geometry) -> Self:
         """The view of the storage of `source` that has this geometry."""
         raise NotImplementedError
 
     @classmethod
     def _assemble(
-        cls: type[_Self], planes: Planes, form: Any, sizes: Sequence[int], strides: Sequence[int]
-    ) -> _Self:
+        cls, planes: Planes, form: Any, sizes: Sequence[int], strides: Sequence[int]
+    ) -> Self:
         """A wrapper around planes that enter or leave a compiled graph. `form` is from `_form`.
 
         While torch traces, `strides` are taken as given. When the graph runs, the strides come from
@@ -131,11 +128,11 @@ class PlanarTensor(Tensor):
         """Whether its planes are the valueless tensors with which torch traces a program."""
         return type(self._phase) is not Tensor
 
-    def _alias(self: _Self) -> _Self:
+    def _alias(self) -> Self:
         """A new wrapper around the same planes, without the conj and neg bits."""
         return self._make(self._stored(), geometry_of(self), self.dtype, self)
 
-    def _with_bits(self: _Self, conj: bool, neg: bool) -> _Self:
+    def _with_bits(self, conj: bool, neg: bool) -> Self:
         if conj:
             private.set_conj(self, True)
         if neg:
@@ -217,7 +214,7 @@ class PlanarTensor(Tensor):
 
     data_ptr = const_data_ptr = storage = refuse
 
-    def as_subclass(self, cls: type[_Other]) -> _Other:
+    def as_subclass[T: Tensor](self, cls: type[T]) -> T:
         if not isinstance(self, cls):
             raise RuntimeError(
                 f"a {cls.__name__} cannot share the memory of a polar tensor: make it of "
@@ -239,7 +236,7 @@ class PlanarTensor(Tensor):
     def __cuda_array_interface__(self) -> NoReturn:
         raise AttributeError(NO_DATA_POINTER)
 
-    def share_memory_(self: _Self) -> _Self:
+    def share_memory_(self) -> Self:
         for plane in self._stored():
             plane.share_memory_()
         return self
