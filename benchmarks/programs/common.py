@@ -19,7 +19,8 @@ class Program(NamedTuple):
 
 class Random:
     def __init__(self, seed: int) -> None:
-        self._generator = torch.Generator().manual_seed(seed)
+        # Unlike torch.get_default_device(), a new tensor also follows the default tensor type.
+        self._generator = torch.Generator(torch.empty(0).device).manual_seed(seed)
 
     def normal(self, *shape: int, std: float = 1.0, dtype: torch.dtype = torch.float32) -> Tensor:
         return torch.randn(shape, generator=self._generator, dtype=dtype) * std
