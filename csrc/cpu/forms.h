@@ -18,9 +18,7 @@ enum class Form { kDense, kHalves, kEverySecond, kEveryThird };
 #ifdef POLAR_HAS_VECTORS
 
 POLAR_INLINE Lanes<float> load_halves(const c10::Half* from) {
-  at::vec::Vectorized<float> x;
-  at::vec::load_fp32_from_fp16(from, x);
-  return x;
+  return isa::load_halves(from);
 }
 
 POLAR_INLINE void store_halves(c10::Half* to, Lanes<float> x) {

@@ -1,7 +1,7 @@
 // The boundary between the ops, built once, and the loops, built once per instruction set.
 //
-// Every cpu/*_loops.cpp is compiled with CPU_CAPABILITY set to DEFAULT, AVX2 and AVX512 in turn.
-// Declare its entry points with POLAR_DECLARE_LOOP, define them in namespace cpu::CPU_CAPABILITY,
+// Every cpu/*_loops.cpp is compiled with CPU_CAPABILITY set to DEFAULT and, on x86, to AVX2 and
+// AVX512. Declare its entry points with POLAR_DECLARE_LOOP, define them in cpu::CPU_CAPABILITY,
 // keep all else in an unnamed namespace, and call them through POLAR_BEST_LOOP.
 #pragma once
 

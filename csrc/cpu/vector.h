@@ -1,5 +1,5 @@
 // Lanes<T>: the widest V (see math/lanes.h) of the instruction set that this file is built for.
-// In the baseline build that is T itself, so the baseline runs formulas just as CUDA does.
+// Where there are no vectors, as in x86's baseline, that is T itself: formulas then run as on CUDA.
 #pragma once
 
 #include <cstdint>
@@ -9,6 +9,9 @@
 #if defined(CPU_CAPABILITY_AVX2) || defined(CPU_CAPABILITY_AVX512)
 #define POLAR_HAS_VECTORS
 #include "cpu/x86.h"
+#elif defined(__aarch64__)
+#define POLAR_HAS_VECTORS
+#include "cpu/arm.h"
 #endif
 
 namespace torch_polar::cpu::CPU_CAPABILITY {
@@ -45,14 +48,14 @@ struct Vector {
   // Unlike Vectorized's exclusive or, this negation folds into a fused multiply-add.
   friend POLAR_INLINE V operator-(V x) { return Raw(-Register(x.raw)); }
   friend POLAR_INLINE V abs(V x) { return x.raw.abs(); }
-  friend POLAR_INLINE V nearest(V x) { return x.raw.round(); }
+  friend POLAR_INLINE V nearest(V x) { return isa::nearest(x.raw); }
   friend POLAR_INLINE V sqrt(V x) { return x.raw.sqrt(); }
   friend POLAR_INLINE V exp(V x) { return x.raw.exp(); }
   friend POLAR_INLINE V log(V x) { return x.raw.log(); }
   friend POLAR_INLINE V sin(V x) { return x.raw.sin(); }
   friend POLAR_INLINE V cos(V x) { return x.raw.cos(); }
-  friend POLAR_INLINE V min(V a, V b) { return at::vec::clamp_max(b.raw, a.raw); }
-  friend POLAR_INLINE V max(V a, V b) { return at::vec::clamp_min(b.raw, a.raw); }
+  friend POLAR_INLINE V min(V a, V b) { return isa::min(a.raw, b.raw); }
+  friend POLAR_INLINE V max(V a, V b) { return isa::max(a.raw, b.raw); }
   friend POLAR_INLINE V flipsign(V x, V sign) { return x.raw ^ (sign.raw & Raw(T(-0.0))); }
   friend POLAR_INLINE V copysign(V x, V sign) { return flipsign(abs(x), sign); }
   friend POLAR_INLINE V fma(V a, V b, V c) { return at::vec::fmadd(a.raw, b.raw, c.raw); }

@@ -1,8 +1,7 @@
 // What the loops need from AVX2 and AVX-512 and at::vec::Vectorized lacks, or does slowly.
 // No other file holds an x86 intrinsic.
 //
-// To add an architecture, define the names of this namespace `isa` in a header beside this one,
-// include that from vector.h, and list its instruction sets in loops.h and _build/recipe.py.
+// arm.h defines the same names for NEON, and tools/check_arm.py tests those.
 #pragma once
 
 #include <ATen/cpu/vec/vec.h>
@@ -39,10 +38,11 @@ inline constexpr int kEqual = _CMP_EQ_OQ, kUnequal = _CMP_NEQ_UQ, kUnordered = _
 //
 //   Mask<T>                 One truth value in each lane. It has !, &&, ||, != and any().
 //   compare, blend          Make a Mask, and choose between two vectors by one.
+//   min, max, nearest       As in math/lanes.h.
 //   load_parts, store_parts A whole vector of interleaved complex numbers, as real and imaginary
 //                           parts. Without kInOrder the lanes may be shuffled, alike by both. They
 //                           exist where kBeatsInterleave says that ATen's functions are slower.
-//   store_halves            Floats, rounded to half precision.
+//   load_halves             Halves as floats, and store_halves the reverse.
 //   load_widened            Floats as doubles, and store_narrowed the reverse.
 //   load_every<kStep>       Every second or third float. Reads nothing beyond the last one taken.
 //   earlier<kBack>          Of two consecutive vectors, the one that starts kBack lanes before the
@@ -60,6 +60,27 @@ POLAR_INLINE Raw<T> in_register(Raw<T> x) {
   Register value = x;
   asm("" : "+v"(value));
   return value;
+}
+
+template <class T>
+POLAR_INLINE Raw<T> min(Raw<T> a, Raw<T> b) {
+  return at::vec::clamp_max(b, a);
+}
+
+template <class T>
+POLAR_INLINE Raw<T> max(Raw<T> a, Raw<T> b) {
+  return at::vec::clamp_min(b, a);
+}
+
+template <class T>
+POLAR_INLINE Raw<T> nearest(Raw<T> x) {
+  return x.round();
+}
+
+POLAR_INLINE Raw<float> load_halves(const c10::Half* from) {
+  Raw<float> x;
+  at::vec::load_fp32_from_fp16(from, x);
+  return x;
 }
 
 // What makes shuffle() take this word of its first or its second vector.
