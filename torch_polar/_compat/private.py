@@ -132,6 +132,10 @@ def is_recording_calls() -> bool:
     )
 
 
+def has_dispatch_modes() -> bool:
+    return _python_dispatch._get_current_dispatch_mode() is not None
+
+
 def user_dispatch_modes() -> tuple[type, ...]:
     """The types of the active dispatch modes, but for those that torch traces with."""
     if not torch._C._len_torch_dispatch_stack():

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from torch_polar._compat.private import Op
+from torch_polar.dispatch.indexing import Indices
 from torch_polar.dispatch.operands import (
     Operand,
     as_planes,
@@ -17,6 +18,7 @@ from torch_polar.dispatch.operands import (
     split_number,
 )
 from torch_polar.dispatch.registry import rule, rule_family
+from torch_polar.dispatch.selection import select
 from torch_polar.primitives import Planes
 from torch_polar.primitives.primitive import alike
 from torch_polar.tensors import PolarTensor
@@ -37,7 +39,6 @@ def _planes_of(x: Tensor, dtype: torch.dtype) -> list[Tensor]:
 @rule_family(
     aten.clone.default,
     aten._pin_memory.default,
-    aten.index.Tensor,
     aten._unsafe_index.Tensor,
     aten.index_select.default,
     aten.gather.default,
@@ -61,6 +62,12 @@ def rearrange(op: Op, z: Tensor, *args: Any, **kwargs: Any) -> Any:
     if not isinstance(z, PolarTensor):
         return NotImplemented
     return _join(*(op(plane, *args, **kwargs) for plane in z._planes()))
+
+
+@rule(aten.index.Tensor)
+def index(z: Tensor, indices: Indices) -> PolarTensor:
+    selected = select(z, indices) if isinstance(z, PolarTensor) else None
+    return rearrange(aten.index.Tensor, z, indices) if selected is None else selected
 
 
 @rule(aten._to_copy.default)
