@@ -26,6 +26,7 @@ from torch_polar.tracing import (
     carving,
     derivatives,
     graphs,
+    saved_planes,
     tangent,
 )
 
@@ -81,6 +82,7 @@ patches.REPLACEMENTS.update(
     count_written_planes=aliases.count_written_planes,
     returned_view=aliases.remake_result,
     aliased_results=aliases.refuse_aliased_results,
+    saved_planes=saved_planes.watch_saved_planes,
     cache_key=cache.add_source_to_key,
 )
 

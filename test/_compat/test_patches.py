@@ -117,6 +117,14 @@ def aliased_results():
     assert_close(torch.cat((head[:1], tail)), z * 2)
 
 
+def saved_planes():
+    z = random_polar(4, requires_grad=True)
+    loss = compiled(lambda z: z.angle().sum())(z)
+    z.detach().mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
 def cache_misses_after_an_upgrade(function, value):
     counts = torch._dynamo.utils.counters["aot_autograd"]
     compiled(function, backend="inductor")(value)

@@ -105,3 +105,22 @@ def test_a_number_may_change_between_calls():
     z, mask = random_polar(4), torch.arange(4) > 1
     for value in (0.5, -1.5, 2.5):
         assert_close(compiled(z, mask, value), z.masked_fill(mask, value))
+
+
+@pytest.mark.parametrize(
+    "write", ["t.mul_(2)", "t.add_(1)", "t[1:].zero_()", "t.imag.fill_(3)", "compiled_write(t)"]
+)
+def test_a_write_to_saved_planes_makes_backward_raise(write, route):
+    torch.compiler.reset()
+    function = torch.compile(lambda z: (y := z * 2, y.angle() + z.angle()), backend="aot_eager")
+    names = {"compiled_write": torch.compile(lambda t: t.mul_(2), backend="aot_eager")}
+    for written in ("input", "result", "other"):
+        z = random_polar(4, requires_grad=True)
+        y, angles = function(z)
+        eval(write, names | {"t": {"input": z, "result": y, "other": z * 1}[written].detach()})
+        if written == "other":
+            angles.sum().backward()
+            assert_close(z.grad, 2j / tp.cart(z).conj())
+        else:
+            with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+                angles.sum().backward()

@@ -98,6 +98,11 @@ COMPILER = {
         "running eagerly a graph whose results are views of one tensor",
         ["torch._functorch.aot_autograd.requires_subclass_dispatch"],
     ),
+    "saved_planes": Patch(
+        "refusing a compiled backward pass after a write to a polar tensor that it needs",
+        [f"{_AOT}.runtime_wrappers.AOTDispatchSubclassWrapper.post_compile"],
+        warns_if_missing=True,
+    ),
     "cache_key": Patch(
         "dropping cached graphs when torch_polar is upgraded",
         [f"{_AOT}.autograd_cache.AOTAutogradCacheDetails.__init__"],

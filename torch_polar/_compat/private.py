@@ -88,6 +88,16 @@ def storage_id(tensor: Tensor) -> int:
     return torch._C._storage_address(tensor)  # type: ignore[attr-defined, no-any-return]
 
 
+def with_version_of(wrapper: Tensor, values: Tensor) -> Tensor:
+    """An alias of `values` that autograd takes for changed whenever `wrapper` is written to."""
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():  # type: ignore[attr-defined]
+        if wrapper.is_inference():  # It has no version.
+            return values
+        alias = torch.detach(wrapper)  # A plain tensor, which shares the version counter.
+        alias.data = values
+    return alias
+
+
 def is_functional(tensor: Tensor) -> bool:
     """Whether AOTAutograd is tracing it. See Note [How a program is traced] in tracing/."""
     return type(tensor) is FunctionalTensor

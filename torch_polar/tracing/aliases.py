@@ -146,9 +146,14 @@ def copy_written_input(usual: Callable[..., Any], index: int, tensor: Any, *args
     return _Duplicate.apply(tensor) if was_cloned else copy
 
 
-def _holds_planar(records: Sequence[Any]) -> bool:
+def holds_planar(records: Sequence[Any]) -> bool:
     """Whether one of AOTAutograd's records of inputs or results is of a tensor of ours."""
-    return any(isinstance(getattr(r, "original_subclass", None), PlanarTensor) for r in records)
+    # A record that is ready for the cache has just the type of its tensor.
+    kinds = (
+        getattr(r, "original_subclass_type", None) or type(getattr(r, "original_subclass", None))
+        for r in records
+    )
+    return any(issubclass(kind, PlanarTensor) for kind in kinds)
 
 
 def count_written_planes(usual: Callable[..., list[int]], outer: Any, inner: Any) -> list[int]:
@@ -159,7 +164,7 @@ def count_written_planes(usual: Callable[..., list[int]], outer: Any, inner: Any
     for saved tensors, and compiles the backward pass for the wrong strides.
     """
     written = usual(outer, inner)
-    if _holds_planar(outer.subclass_inp_meta):
+    if holds_planar(outer.subclass_inp_meta):
         inner.num_forward += len(written) - inner.num_mutated_inp_runtime_indices
     return written
 
@@ -171,7 +176,7 @@ def refuse_aliased_results(usual: Callable[..., bool], inputs: Any, graph: Any) 
     their gradients. It cannot do so in a graph that takes or returns a subclass.
     """
     records = (*graph.subclass_inp_meta, *graph.subclass_fw_graph_out_meta)
-    if graph.num_intermediate_bases and _holds_planar(records):
+    if graph.num_intermediate_bases and holds_planar(records):
         raise private.cannot_trace(
             "a graph with gradients and polar tensors cannot return several views of one tensor: "
             "return that tensor too, or clone the views"
