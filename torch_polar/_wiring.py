@@ -26,6 +26,7 @@ from torch_polar.tracing import (
     carving,
     derivatives,
     graphs,
+    inductor,
     saved_planes,
     tangent,
 )
@@ -83,6 +84,7 @@ patches.REPLACEMENTS.update(
     returned_view=aliases.remake_result,
     aliased_results=aliases.refuse_aliased_results,
     saved_planes=saved_planes.watch_saved_planes,
+    inductor_passes=inductor.spare_passes,
     cache_key=cache.add_source_to_key,
 )
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 from common import assert_close, pair, random_polar, run_python
 from torch import nn
+from torch._inductor.utils import run_and_get_code
 from torch.nn.utils import parametrizations
 
 import torch_polar as tp
@@ -123,6 +124,12 @@ def saved_planes():
     z.detach().mul_(2)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+def inductor_passes():
+    z, x = pair(4)
+    _, (code,) = run_and_get_code(compiled(lambda z, x: z + x, backend="inductor"), z, x)
+    assert code.count("= torch.ops.aten.") == 1
 
 
 def cache_misses_after_an_upgrade(function, value):

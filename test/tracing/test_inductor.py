@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 from common import assert_close, random_polar
-from torch._inductor.utils import run_and_get_code
+from torch._inductor.utils import run_and_get_code, run_fw_bw_and_get_code
 
 import torch_polar as tp
 
@@ -26,6 +26,32 @@ def test_a_chain_becomes_one_real_kernel():
     assert_close(found, chain(*values))
     assert "complex" not in code and "torch.ops.torch_polar" not in code.split("def call")[1]
     assert code.count("async_compile.cpp_pybinding") == 1
+
+
+def test_complex_ops_stay_whole_and_conjugates_are_not_stored():
+    def program(a, b, x):
+        return (x * a + x / b.conj()).abs()
+
+    a, b = (random_polar(5, 37, requires_grad=k == 0) for k in range(2))
+    x = torch.randn(5, 37, dtype=torch.complex64)
+    found, codes = run_fw_bw_and_get_code(lambda: torch.compile(program, fullgraph=True)(a, b, x))
+    code = "".join(codes)
+    assert "plain_div_conj" in code and "cpp_fused" not in code
+    assert [code.count(f"= torch.ops.aten.{name}.") for name in ("add", "abs", "sgn")] == [1, 1, 1]
+    assert_close(found, program(a, b, x))
+    assert_close(a.grad, torch.autograd.grad(program(a, b, x).sum(), a)[0])
+
+
+def test_a_conjugate_outlives_a_write_to_its_tensor():
+    def program(x, z):
+        conjugate = z.conj_physical()
+        z.mul_(2j)
+        return x * conjugate.conj()
+
+    z, x = random_polar(8), torch.randn(8, dtype=torch.complex64, requires_grad=True)
+    expected = tp.cart(z).conj()
+    torch.compile(program, fullgraph=True)(x, z).real.sum().backward()
+    assert_close(x.grad, expected)
 
 
 def training_step(p, radius, angle, view):

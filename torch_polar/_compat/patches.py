@@ -103,6 +103,10 @@ COMPILER = {
         [f"{_AOT}.runtime_wrappers.AOTDispatchSubclassWrapper.post_compile"],
         warns_if_missing=True,
     ),
+    "inductor_passes": Patch(
+        "compiled code that makes no more passes over memory than eager mode",
+        ["torch._dynamo.backends.common.aot_module_simplified"],
+    ),
     "cache_key": Patch(
         "dropping cached graphs when torch_polar is upgraded",
         [f"{_AOT}.autograd_cache.AOTAutogradCacheDetails.__init__"],

@@ -21,6 +21,12 @@ def describe_input(tensor: PlanarTensor) -> str:
     return repr((type(tensor).__name__, planes, facts))
 
 
+def uses_package(graph: GraphModule, inputs: Sequence[Any]) -> bool:
+    """Whether a graph that Dynamo has recorded takes a polar tensor, or makes one."""
+    calls_us = any("torch.ops.torch_polar" in getattr(m, "code", "") for m in graph.modules())
+    return calls_us or any(isinstance(x, PlanarTensor) for x in inputs)
+
+
 @functools.cache
 def _source_digest() -> str:
     files = sorted(Path(__file__).parents[1].rglob("*.py"))
@@ -40,6 +46,5 @@ def add_source_to_key(
     Torch hashes every attribute of `key`.
     """
     usual(key, graph, inputs, *args, **kwargs)
-    calls_us = any("torch.ops.torch_polar" in getattr(m, "code", "") for m in graph.modules())
-    if calls_us or any(isinstance(x, PlanarTensor) for x in inputs):
+    if uses_package(graph, inputs):
         key.torch_polar_source = _source_digest()
