@@ -5,6 +5,23 @@
 
 namespace torch_polar::math {
 
+// For the gradients of products and quotients. Torch would first copy a real operand into a complex
+// tensor, and its complex division is several times as slow as these.
+template <class V>
+POLAR_INLINE Cart<V> plain_mul_real(Cart<V> a, V b) {
+  return {a.real * b, a.imag * b};
+}
+
+template <class V>
+POLAR_INLINE Cart<V> plain_div_real(Cart<V> a, V b) {
+  return {a.real / b, a.imag / b};
+}
+
+template <class V>
+POLAR_INLINE Cart<V> plain_div_plain(Cart<V> a, Cart<V> b) {
+  return plain_div(a, to_polar(b));
+}
+
 // The gradients of polar(radius, angle) in its two arguments.
 template <class V>
 POLAR_INLINE Pair<V> polar_backward(Cart<V> grad, V radius, V angle) {

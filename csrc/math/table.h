@@ -47,6 +47,9 @@
   _(plain_modrelu, plain_modrelu, false)         \
   _(modrelu_backward, modrelu_backward, false)   \
   _(modrelu_bias_grad, modrelu_bias_grad, false) \
+  _(plain_mul_real, plain_mul_real, false)       \
+  _(plain_div_real, plain_div_real, false)       \
+  _(plain_div_plain, plain_div_plain, false)     \
   _(polar_backward, polar_backward, false)       \
   _(abs_backward, abs_backward, false)           \
   _(angle_backward, angle_backward, false)

@@ -78,22 +78,12 @@ struct Term {
                                            : a / tensor_of(*x[1]));
         });
       }
-    } else if (op == "mul" || op == "div") {
-      const Value a = as_gradient(*x[0]), b = as_gradient(*x[1]);
-      return (*kernels.find({&a, &b}))({&a, &b});
     }
     if (const Kernel* kernel = kernels.find(x)) return (*kernel)(x);
     py::tuple arguments(x.size());
     for (size_t k = 0; k < x.size(); ++k)
       PyTuple_SET_ITEM(arguments.ptr(), k, object_of(*x[k]).release());
     return value_of(checked(PyObject_CallObject(function.ptr(), arguments.ptr())).get()).value();
-  }
-
- private:
-  // As in torch_polar/dispatch/operands.py.
-  static Value as_gradient(const Value& x) {
-    if (x.kind != Value::kReal || x.is_number() || !x.first.is_floating_point()) return x;
-    return plain_value(x.first.to(c10::toComplexType(x.first.scalar_type())));
   }
 };
 

@@ -41,6 +41,32 @@ def test_gradients_are_plain(loss, kind, create_graph, route):
     assert_close(z.grad, 2 * grad)
 
 
+OTHER_OPERANDS = {
+    "plain": lambda: torch.randn(3, 40, dtype=torch.complex64).conj().requires_grad_(),
+    "wider": lambda: torch.randn(2, 1, 40, dtype=torch.complex128, requires_grad=True),
+    "real": lambda: torch.randn(40, 3).T.requires_grad_(),
+    "huge": lambda: 1e30 * torch.randn(40, dtype=torch.complex64),
+    "integers": lambda: torch.randint(-9, -1, (3, 1)),
+    "mask": lambda: torch.ones(40, dtype=torch.bool),
+    "0-d": lambda: torch.tensor(0.3, dtype=torch.float64, requires_grad=True),
+    "number": lambda: 2 - 1j,
+}
+
+
+@pytest.mark.parametrize("op", [torch.mul, torch.div])
+@pytest.mark.parametrize("other", OTHER_OPERANDS.values(), ids=OTHER_OPERANDS)
+def test_gradients_of_products_with_any_operand(other, op, route):
+    other, grad = other(), torch.randn(40, dtype=torch.complex64).conj()
+    trained = [other] if getattr(other, "requires_grad", False) else []
+    found = []
+    for z in pair(3, 40, requires_grad=True):
+        result = op(z, other)
+        found.append(torch.autograd.grad(result, [z, *trained], grad.expand(result.shape)))
+    for ours, plain in zip(*found, strict=True):
+        assert type(ours) is torch.Tensor
+        assert_close(ours, plain, rtol=0, atol=1e-5 * plain.abs().max().item())
+
+
 PASSES_GRADIENT_ON = {
     "itself": lambda x: x,
     "clone": lambda x: x.clone(),

@@ -1,7 +1,8 @@
 """Rules that compute in polar form.
 
-On the dispatched route, torch differentiates these ops itself. So that the short path gives the
-same bits, the gradients here do torch's arithmetic in torch's order.
+On the dispatched route, torch differentiates these ops itself. The gradients here follow torch's
+formulas in torch's order, so both routes have the same range. They also give the same bits if the
+operands are polar. With a plain or real operand, the routes may run different kernels.
 """
 
 import functools
@@ -12,7 +13,7 @@ from torch import Tensor
 from torch_polar._compat.private import Op
 from torch_polar.dispatch.fallback import read
 from torch_polar.dispatch.operands import Operand, as_planes, as_tensor, plane_dtype, result_dtype
-from torch_polar.dispatch.operations import Operation
+from torch_polar.dispatch.operations import Operation, fused
 from torch_polar.dispatch.registry import rule
 from torch_polar.dispatch.terms import Term, a, b, grad, result
 from torch_polar.primitives import Planes, pointwise, products
@@ -22,6 +23,25 @@ from torch_polar.tensors import PolarTensor
 aten = torch.ops.aten
 _from_planes = PolarTensor._from_planes
 
+
+@fused(pointwise.plain_mul_plain, pointwise.plain_mul_real, pointwise.mul_plain, commutes=True)
+def _times(x: Tensor, factor: Operand) -> Tensor:
+    """Our kernels read a conjugated or real factor as it is, where torch's would first copy it."""
+    return x * factor
+
+
+@fused(
+    pointwise.plain_div_plain,
+    pointwise.plain_div_real,
+    pointwise.plain_div,
+    pointwise.div,
+    pointwise.div_real,
+)
+def _over(x: Tensor, divisor: Operand) -> Tensor:
+    """Torch's complex division is several times as slow as these."""
+    return x / divisor
+
+
 mul = Operation(
     pointwise.mul,
     pointwise.mul_real,
@@ -29,7 +49,7 @@ mul = Operation(
     rule_for=[aten.mul.Tensor, aten.mul.Scalar],
     commutes=True,
     splits_numbers=True,
-    gradients=[grad * b.conj(), grad * a.conj()],
+    gradients=[_times(grad, b.conj()), _times(grad, a.conj())],
 )
 div = Operation(
     pointwise.div,
@@ -39,7 +59,7 @@ div = Operation(
     pointwise.plain_div,
     rule_for=[aten.div.Tensor, aten.div.Scalar],
     splits_numbers=True,
-    gradients=[grad / b.conj(), -grad * (a / b / b).conj()],
+    gradients=[_over(grad, b.conj()), _times(-grad, _over(a / b, b).conj())],
 )
 
 

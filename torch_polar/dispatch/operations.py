@@ -125,21 +125,24 @@ def _is_conjugate(x: Operand) -> bool:
     return is_lazy and not torch.compiler.is_exporting()
 
 
-def fused(primitive: Primitive) -> Callable[[Callable[..., Any]], Callable[..., Term]]:
-    """Decorates a differentiable formula for a gradient, which `primitive` computes in one pass.
+def fused(
+    *primitives: Primitive, commutes: bool = False
+) -> Callable[[Callable[..., Any]], Callable[..., Term]]:
+    """Decorates a differentiable formula for a gradient, which a primitive computes in one pass.
 
-    The result takes terms, the incoming gradient first. The primitive runs if the operands suit it
-    and nothing will differentiate or batch the gradient; otherwise the formula does. The gradient
-    has at least single precision, since autograd may yet sum it over broadcast dimensions.
+    The result takes terms. A primitive runs if the operands suit it and nothing will differentiate
+    or batch the gradient; otherwise the formula does. The gradient has the precision of the first
+    operand, and at least single, since autograd may yet sum it over broadcast dimensions.
     """
-    operation = Operation(primitive, is_backward=True)
+    operation = Operation(*primitives, commutes=commutes, is_backward=True)
 
-    def suits(*operands: Tensor) -> bool:
+    def suits(*operands: Any) -> bool:
+        tensors = [x for x in operands if isinstance(x, Tensor)]
         return (
             not torch.is_grad_enabled()
             and not private.is_transforming()
             and tuple(map(_kind_of, operands)) in operation.kernels
-            and not any(isinstance(x, RealView) or private.is_batched(x) for x in operands)
+            and not any(isinstance(x, RealView) or private.is_batched(x) for x in tensors)
             and may_use_complex(operands[0].device)
         )
 

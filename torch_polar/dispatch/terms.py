@@ -8,13 +8,10 @@ its result. For anything that the operators here cannot say, use `Term(function,
 """
 
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor
-
-from torch_polar.dispatch.operands import Operand, as_gradient
-from torch_polar.tensors import PolarTensor
 
 
 class Term:
@@ -45,10 +42,10 @@ class Term:
         return [term for term in self.walk() if term in SYMBOLS]
 
     def __mul__(self, other: "Term | float") -> "Term":
-        return Term(_with_plain_result(operator.mul), self, other, name="mul")
+        return Term(operator.mul, self, other, name="mul")
 
     def __truediv__(self, other: "Term | float") -> "Term":
-        return Term(_with_plain_result(operator.truediv), self, other, name="div")
+        return Term(operator.truediv, self, other, name="div")
 
     def __pow__(self, other: "Term | float") -> "Term":
         return Term(operator.pow, self, other, name="pow")
@@ -69,19 +66,6 @@ class Term:
         return Term(
             lambda z: z.conj() if isinstance(z, Tensor) else z.conjugate(), self, name="conj"
         )
-
-
-def _with_plain_result(
-    function: Callable[[Any, Any], Any],
-) -> Callable[[Operand, Operand], Operand]:
-    """A product or a quotient, in which a real tensor and a polar one give a plain result."""
-
-    def apply(x: Operand, y: Operand) -> Operand:
-        if type(x) is PolarTensor or type(y) is PolarTensor:
-            x, y = as_gradient(x), as_gradient(y)
-        return function(x, y)
-
-    return apply
 
 
 SYMBOLS = grad, a, b, result = Term(None), Term(None), Term(None), Term(None)

@@ -297,6 +297,21 @@ def log(z: Planes) -> Parts:
 
 
 @Primitive
+def plain_mul_real(a: Parts, b: Tensor) -> Parts:
+    return Parts(a.real * b, a.imag * b)
+
+
+@Primitive
+def plain_div_real(a: Parts, b: Tensor) -> Parts:
+    return Parts(a.real / b, a.imag / b)
+
+
+@Primitive
+def plain_div_plain(a: Parts, b: Parts) -> Parts:
+    return plain_div.twin(a, to_polar.twin(b))
+
+
+@Primitive
 def polar_backward(grad: Parts, radius: Tensor, angle: Tensor) -> Pair:
     turned = _textbook_product(grad, Parts(angle.cos(), -angle.sin()))
     return Pair(turned.real, radius * turned.imag)
