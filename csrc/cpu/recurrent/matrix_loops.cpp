@@ -65,7 +65,8 @@ void multiply_strip(const MatrixProduct& job, int64_t column, int64_t count) {
 
 template <class T>
 void multiply_as(const MatrixProduct& job) {
-  constexpr int kVectors = sizeof(Lanes<T>) == 64 ? 4 : 2;  // Sums fill 3/4 of the registers.
+  // Sums fill 3/4 of the registers. AVX-512 and NEON have 32 of them, and the others 16.
+  constexpr int kVectors = sizeof(Lanes<T>) == 64 || sizeof(Lanes<T>) == 16 ? 4 : 2;
   for (int64_t column = 0; column < job.columns;) {
     const int64_t left = job.columns - column;
     if (left >= kVectors * kLanes<T>) {
