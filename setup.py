@@ -52,7 +52,8 @@ class Compile(build_ext):
             self.warn(f"leaving kernels to be compiled on first use: {error}")
 
 
-can_compile = all(map(importlib.util.find_spec, ("torch", "ninja")))
+# There are no kernels for Windows.
+can_compile = sys.platform != "win32" and all(map(importlib.util.find_spec, ("torch", "ninja")))
 setup(
     ext_modules=[Extension("torch_polar._build._C", [])] if can_compile else [],
     cmdclass={"build_py": ShipSources, "build_ext": Compile},

@@ -15,9 +15,7 @@ from common import ROOT
 from torch_polar._build import recipe
 from torch_polar.primitives import native
 
-pytestmark = pytest.mark.skipif(
-    not native or sys.platform == "win32", reason="needs the native kernels and a POSIX shell"
-)
+pytestmark = pytest.mark.skipif(not native, reason="needs the native kernels")
 
 COMPILER = """#!/bin/sh
 for output; do :; done
@@ -184,6 +182,26 @@ def test_odd_settings_still_build(installed):
 def test_the_twins_can_be_chosen(installed):
     assert installed.run(TORCH_POLAR_PORTABLE="1") == "twins\n"
     assert installed.builds() == 0
+
+
+def test_windows_gets_the_twins_at_once(installed):
+    """torch is imported first: it needs the true platform, and seems to have CUDA."""
+    windows = "import sys, torch; sys.platform, torch.version.cuda = 'win32', '13.0'\n"
+    ask_for_cuda = """
+from torch_polar._build import loader
+torch.cuda.is_available = lambda: True
+assert not loader.has_cuda_kernels()
+"""
+    output = installed.run(windows + ask_for_cuda)
+    assert output.count(WARNING) == output.count("no kernels for Windows") == 1, output
+    assert output.endswith("twins\n") and installed.builds() == 0
+    assert installed.run(windows, TORCH_POLAR_PORTABLE="1") == "twins\n"
+
+
+def test_loading_needs_nothing_that_only_a_build_does(installed):
+    shutil.copy(native.__file__, installed.package / "_build")
+    forbid = "import sys, torch; sys.modules.update(filelock=None, ninja=None)\n"
+    assert installed.run(forbid) == "native\n"
 
 
 def test_an_old_torch_is_refused(installed):

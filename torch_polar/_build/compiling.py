@@ -21,8 +21,7 @@ from .recipe import SOURCES, BuildError, Library
 
 def _ninja_file(library: Library) -> str:
     def command(words: Sequence[str]) -> str:
-        join = subprocess.list2cmdline if sys.platform == "win32" else shlex.join
-        return join(words).replace("$", "$$")
+        return shlex.join(words).replace("$", "$$")
 
     compiler = command(library.compiler)
     lines = [

@@ -3,6 +3,7 @@
 import contextlib
 import importlib.util
 import os
+import sys
 import threading
 import warnings
 import zlib
@@ -12,7 +13,6 @@ from types import ModuleType
 
 import platformdirs
 import torch
-from filelock import FileLock
 
 from torch_polar._build import architectures, compiling, cuda, recipe
 from torch_polar._compat import private
@@ -41,6 +41,8 @@ def binary(library: recipe.Library) -> Path:
     path = directory / name
     if path.exists():
         return path
+    from filelock import FileLock  # Slow to import.
+
     directory.parent.mkdir(parents=True, exist_ok=True)
     # The OS releases this lock when its holder dies.
     with FileLock(f"{directory}.lock"):
@@ -120,6 +122,14 @@ def has_cuda_kernels() -> bool:
 
 
 _is_wanted = os.environ.get("TORCH_POLAR_PORTABLE") != "1"
+if _is_wanted and sys.platform == "win32":
+    _is_wanted = False
+    warnings.warn(
+        "torch_polar has no kernels for Windows, for the CPU or a GPU. Results will be right, but "
+        "slow. For the kernels, use Linux, as under WSL 2. TORCH_POLAR_PORTABLE=1 silences this.",
+        RuntimeWarning,
+        stacklevel=1,
+    )
 native = load_cpu() if _is_wanted else None
 
 cuda_is_untried = _is_wanted and bool(torch.version.cuda or torch.version.hip)

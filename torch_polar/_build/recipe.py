@@ -23,34 +23,23 @@ IS_INSTALLED = (_PACKAGE / "csrc").is_dir()
 SOURCES = (_PACKAGE if IS_INSTALLED else _PACKAGE.parent) / "csrc"
 _TORCH = Path(torch.__file__).parent
 
-_IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
+_IS_X86 = platform.machine() in ("x86_64", "amd64")
 _AVX2 = ["-mavx2", "-mfma", "-mf16c", "-mprfchw"]
 _INSTRUCTION_SETS: dict[str, list[str]] = {"DEFAULT": []}
 if _IS_X86:
     _INSTRUCTION_SETS["AVX2"] = _AVX2
     _INSTRUCTION_SETS["AVX512"] = [*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512vl", "-mavx512dq"]
+elif platform.machine() in ("aarch64", "arm64"):
+    _INSTRUCTION_SETS["DEFAULT"] = [
+        "-DAT_BUILD_ARM_VEC256_WITH_SLEEF",  # Or ATen's exp and log call libm for each lane.
+        "-Wno-psabi",  # Or GCC prints pages on how its old versions passed a pair of vectors.
+    ]
 
-
-class _System(NamedTuple):
-    compiler: str
-    suffix: str
-    compile_flags: list[str]
-    link_flags: list[str]
-
-
-# Without OpenMP, at::parallel_for is serial. Its symbols must come from the copy that torch loaded,
-# which on Windows has no import library. There clang++ takes these flags and keeps to MSVC's ABI.
-_SYSTEM = {
-    "darwin": _System(
-        "c++", ".so", ["-fPIC", "-Xpreprocessor", "-fopenmp"], ["-undefined", "dynamic_lookup"]
-    ),
-    "win32": _System(
-        "clang++",
-        ".pyd",
-        ["-fms-runtime-lib=dll", "-DNOMINMAX"],
-        ["-fms-runtime-lib=dll", f"-L{Path(sys.base_prefix, 'libs')}"],
-    ),
-}.get(sys.platform, _System("c++", ".so", ["-fPIC", "-fopenmp"], ["-fopenmp"]))
+# Without OpenMP, at::parallel_for is serial. Its symbols must come from the copy that torch loaded.
+if sys.platform == "darwin":
+    _OPENMP_COMPILE, _OPENMP_LINK = ["-Xpreprocessor", "-fopenmp"], ["-undefined", "dynamic_lookup"]
+else:
+    _OPENMP_COMPILE = _OPENMP_LINK = ["-fopenmp"]
 
 
 class BuildError(RuntimeError):
@@ -83,7 +72,7 @@ class Library(NamedTuple):
         """Names the binary for these files and this torch, so that no other is ever loaded."""
         recipes = sorted(Path(__file__).parent.glob("*.py"))
         contents = (path.read_bytes() for path in (*recipes, *self.files))
-        return f"{self.name}-{target()}-{digest(*contents)}{_SYSTEM.suffix}"
+        return f"{self.name}-{target()}-{digest(*contents)}.so"
 
 
 def digest(*parts: bytes) -> str:
@@ -92,7 +81,7 @@ def digest(*parts: bytes) -> str:
 
 def words(variable: str, default: str = "") -> list[str]:
     """Splits an environment variable as a shell would, unless the whole of it names a program."""
-    text = (os.environ.get(variable, "").strip() or default).replace(os.sep, "/")
+    text = os.environ.get(variable, "").strip() or default
     if shutil.which(text):
         return [text]
     try:
@@ -108,17 +97,16 @@ def _user_flags() -> list[str]:
 def target() -> str:
     """Names all that a binary is tied to besides its sources."""
     abi = sysconfig.get_config_var("EXT_SUFFIX")
-    return digest(
-        f"{torch.__version__} {torch.version.git_version} {abi} {_user_flags()}".encode()
-    )
+    return digest(f"{torch.__version__} {torch.version.git_version} {abi} {_user_flags()}".encode())
 
 
 def source_files(*without: str) -> list[Path]:
+    """All but those in the folders named."""
+    depth = len(SOURCES.parts)  # Path.relative_to would add milliseconds to every import.
     return sorted(
         path
         for path in SOURCES.rglob("*.*")
-        if path.suffix in (".h", ".cpp", ".cuh", ".cu")
-        and path.relative_to(SOURCES).parts[0] not in without
+        if path.suffix in (".h", ".cpp", ".cuh", ".cu") and path.parts[depth] not in without
     )
 
 
@@ -140,7 +128,8 @@ def host_flags() -> list[str]:
         "-Wextra",
         # GCC 12 raises these inside its own intrinsics headers.
         *("-Wno-unknown-warning-option", "-Wno-uninitialized", "-Wno-maybe-uninitialized"),
-        *_SYSTEM.compile_flags,
+        "-fPIC",
+        *_OPENMP_COMPILE,
         *(["-DPOLAR_X86"] if _IS_X86 else []),
         *_user_flags(),
     ]
@@ -165,7 +154,7 @@ def cpu_library() -> Library:
         "CPU",
         files,
         units,
-        words("CXX", _SYSTEM.compiler),
+        words("CXX", "c++"),
         [*common_flags(), *host_flags()],
-        [*torch_link_flags("torch_python"), *_SYSTEM.link_flags, *_user_flags()],
+        [*torch_link_flags("torch_python"), *_OPENMP_LINK, *_user_flags()],
     )
