@@ -35,8 +35,14 @@ inline bool is_ordinary_plain(PyObject* object) {
 
 inline bool is_ordinary_planar(PyObject* object) {
   if (!is_planar(object) || !is_ordinary(THPVariable_Unpack(object), c10::python_ks)) return false;
-  const auto [magnitude, phase] = planes_of(object);
+  if (is_pending(object)) return true;
+  PyObject *magnitude = slot(object, package.magnitude_slot),
+           *phase = slot(object, package.phase_slot);
   return magnitude && phase && is_ordinary_plain(magnitude) && is_ordinary_plain(phase);
+}
+
+inline bool is_unusual(PyObject* object) {
+  return !is_ordinary_plain(object) && !is_ordinary_planar(object);
 }
 
 inline bool is_ordinary_polar(PyObject* object) {

@@ -1,100 +1,79 @@
-// The short path of dispatch/fallback.py, for ordinary polar tensors.
+// The short path of the ops that torch itself computes: on converted operands, or on each plane.
 #pragma once
 
 #include "short_path/operators.h"
+#include "short_path/saved.h"
 
 namespace torch_polar::python {
 
-// The values of `.real` or `.imag`, or null for any other real view.
-inline THPObjectPtr part_of(PyObject* object) {
-  const at::Tensor& view = THPVariable_Unpack(object);
-  // Some kernels save what their backward pass needs only if an input requires grad.
-  if (!is_ordinary_planar(object) || has_kept_parts(object) || view.requires_grad() ||
-      view.scalar_type() == at::kHalf ||
-      std::any_of(view.strides().begin(), view.strides().end(), [](int64_t s) { return s % 2; }))
-    return {};
-  const auto [magnitude, phase] = planes_of(object);
-  const Value z{Value::kPolar, THPVariable_Unpack(magnitude), THPVariable_Unpack(phase)};
-  const Op op = view.storage_offset() % 2 ? Op::imag : Op::real;
-  return object_of(without_gil_if_large(z, z, [&] { return run(op, z); }));
+inline bool records_gradient(const Call& call) {
+  return any_tensor(call.args, [](PyObject* x) { return records_gradient(THPVariable_Unpack(x)); });
 }
 
-// Any tensor as a plain one, or null to step aside.
-inline THPObjectPtr converted(PyObject* tensor) {
-  if (THPVariable_Unpack(tensor).scalar_type() == at::kComplexHalf) return {};
-  if (Py_TYPE(tensor) == package.real_view_type) return part_of(tensor);
-  if (!is_polar(tensor)) return THPObjectPtr(Py_NewRef(tensor));
-  const std::optional<Value> z = value_of(tensor);
-  return z ? object_of(without_gil_if_large(*z, *z, [&] { return run(Op::cart, *z); }))
-           : THPObjectPtr();
+// Gives a new tensor the place of `other` in autograd's graph.
+inline const at::Tensor& linked(const at::Tensor& tensor, const at::Tensor& other) {
+  if (other.requires_grad())
+    torch::autograd::impl::set_gradient_edge(tensor, torch::autograd::impl::gradient_edge(other));
+  return tensor;
 }
 
-// A copy of nested arguments with each tensor replaced, or null if any replacement is.
-inline THPObjectPtr map_tensors(c10::function_ref<THPObjectPtr(PyObject*)> replace,
-                                PyObject* argument) {
-  if (THPVariable_Check(argument)) return replace(argument);
-  if (!PyTuple_CheckExact(argument) && !PyList_CheckExact(argument))
-    return THPObjectPtr(Py_NewRef(argument));
-  const Py_ssize_t size = PySequence_Fast_GET_SIZE(argument);
-  THPObjectPtr copy = checked(PyTuple_CheckExact(argument) ? PyTuple_New(size) : PyList_New(size));
-  for (Py_ssize_t i = 0; i < size; ++i) {
-    THPObjectPtr item = map_tensors(replace, PySequence_Fast_GET_ITEM(argument, i));
-    if (!item) return {};
-    PySequence_Fast_ITEMS(copy.get())[i] = item.release();
-  }
-  return copy;
+// Any ordinary tensor as a plain one, or null to step aside. If `links` is given, autograd takes
+// the copy for the tensor itself, and `links` gains the two.
+inline THPObjectPtr converted(PyObject* tensor, Links* links = nullptr) {
+  const at::Tensor& z = THPVariable_Unpack(tensor);
+  if (z.scalar_type() == at::kComplexHalf) return {};
+  if (!is_planar(tensor)) return THPObjectPtr(Py_NewRef(tensor));
+  std::optional<Conversion> conversion = Conversion::of(tensor);
+  if (!conversion) return {};
+  const at::Tensor copy =
+      without_gil_if_large(conversion->planes, conversion->planes, std::cref(*conversion));
+  if (links) links->push_back({&z, *std::move(conversion), linked(copy, z)});
+  // Some kernels prepare for a backward pass only if they see this flag.
+  if (!links && z.requires_grad()) copy.set_requires_grad(true);
+  return checked(THPVariable_Wrap(copy));
 }
 
-// Whether `call` is a function, a tuple of arguments, and a dict of keywords that holds no tensor.
-inline bool is_call(Arguments call) {
-  if (call.size() != 3 || !PyTuple_CheckExact(call[1]) || PyTuple_GET_SIZE(call[1]) == 0 ||
-      !PyDict_CheckExact(call[2]))
-    return false;
-  PyObject* value = nullptr;
-  for (Py_ssize_t at = 0; PyDict_Next(call[2], &at, nullptr, &value);) {
-    if (THPVariable_Check(value)) return false;
-  }
-  return true;
+// Calls a function that writes no planar tensor on plain copies of those. See Note [Converting
+// above autograd] in saved.h. `kSaves` says whether its derivative may need an operand.
+template <bool kSaves>
+THPObjectPtr convert(const Call& call) {
+  if (PyList_GET_SIZE(package.trackers) > 0 || !call.is_ordinary()) return {};
+  const bool records = records_gradient(call);
+  if (!records) return call.with([](PyObject* x) { return converted(x); });
+  // A user's hook would get the copy, and might keep it.
+  if (kSaves && !at::SavedTensorDefaultHooks::get_tls_state().stack.empty()) return {};
+  Links links;
+  const uint64_t first_node = at::sequence_number::peek();
+  THPObjectPtr result = call.with([&](PyObject* x) { return converted(x, &links); });
+  if (kSaves && result) drop_saved_copies(result.get(), links, first_node);
+  return result;
 }
 
-// Makes that call with each tensor replaced. Inside __torch_dispatch__ torch ignores the conj and
-// neg bits of tensors, so they are switched back on.
-inline THPObjectPtr call_with(c10::function_ref<THPObjectPtr(PyObject*)> replace, Arguments call) {
-  using K = c10::DispatchKey;
-  c10::impl::LocalDispatchKeySet keys = c10::impl::tls_local_dispatch_key_set();
-  keys.excluded_ = keys.excluded_ - c10::DispatchKeySet({K::Conjugate, K::Negative, K::ZeroTensor});
-  const c10::impl::ForceDispatchKeyGuard lazy_bits_enabled(keys);
-  THPObjectPtr arguments = map_tensors(replace, call[1]);
-  return arguments ? checked(PyObject_Call(call[0], arguments.get(), call[2])) : THPObjectPtr();
+// For a function whose result is polar unless it has a plain complex operand.
+inline THPObjectPtr convert_mixed(const Call& call) {
+  const auto is_plain = [](PyObject* x) {
+    return !is_polar(x) && THPVariable_Unpack(x).is_complex();
+  };
+  return any_tensor(call.args, is_plain) ? convert<true>(call) : THPObjectPtr();
 }
 
-// Calls an op that writes nothing on converted arguments.
-inline THPObjectPtr fall_back(Arguments call) {
-  if (!is_call(call) || PyList_GET_SIZE(package.trackers) > 0) return {};
-  return call_with(converted, call);
-}
-
-// Whether it is view_as_real of its planes, as in the step of an optimiser.
-inline bool has_whole_pairs(const at::Tensor& view, const at::Tensor& plane) {
-  const int64_t last = view.dim() - 1;
-  return last >= 0 && plane.dim() == view.dim() && plane.size(last) == 1 && view.size(last) == 2 &&
-         view.stride(last) == 1 && view.storage_offset() % 2 == 0 &&
-         std::all_of(view.strides().begin(), view.strides().end() - 1,
-                     [](int64_t s) { return s % 2 == 0; });
+// For a function that has a rule, which real views alone do not reach.
+inline THPObjectPtr convert_real_views(const Call& call) {
+  return any_tensor(call.args, is_polar) ? THPObjectPtr() : convert<true>(call);
 }
 
 // For an op that writes its first argument alone, and returns it. It mirrors dispatch/stand_ins.py.
-inline THPObjectPtr write_back(Arguments call) {
-  if (!is_call(call) || PyList_GET_SIZE(package.trackers) > 0) return {};
-  PyObject* target = PyTuple_GET_ITEM(call[1], 0);
-  if (is_ordinary_plain(target)) return call_with(converted, call);
-  if (!is_ordinary_planar(target) || has_kept_parts(target)) return {};
+inline THPObjectPtr write_back(const Call& call) {
+  if (!call.is_ordinary() || PyList_GET_SIZE(package.trackers) > 0) return {};
+  PyObject* target = call.args[0];
+  if (is_ordinary_plain(target)) return convert<false>(call);
+  if (!is_planar(target) || has_kept_parts(target)) return {};
   const at::Tensor& wrapper = THPVariable_Unpack(target);
-  const auto [magnitude, phase] = planes_of(target);
-  const Value z{Value::kPolar, THPVariable_Unpack(magnitude), THPVariable_Unpack(phase)};
+  const std::optional<Conversion> conversion = Conversion::of(target);
+  if (!conversion || conversion->op != Op::cart) return {};
+  const Value& z = conversion->planes;
   if (!wrapper.is_cpu() || wrapper.is_conj() || part_type(z) == at::kHalf || z.first.numel() == 0 ||
-      at::has_internal_overlap(z.first) != at::MemOverlap::No ||
-      !(is_polar(target) || has_whole_pairs(wrapper, z.first)))
+      at::has_internal_overlap(z.first) != at::MemOverlap::No)
     return {};
 
   const Value before = without_gil_if_large(z, z, [&] { return run(Op::cart, z); });
@@ -104,72 +83,87 @@ inline THPObjectPtr write_back(Arguments call) {
   bool is_first = true;
   const auto stand_in = [&](PyObject* tensor) {
     if (std::exchange(is_first, false)) return checked(THPVariable_Wrap(written));
-    const bool is_alias = is_ordinary_planar(tensor) &&
-                          THPVariable_Unpack(planes_of(tensor).phase).is_alias_of(z.second);
+    const bool is_alias = is_planar(tensor) && planes_of(tensor).phase.is_alias_of(z.second);
     return is_alias ? THPObjectPtr() : converted(tensor);
   };
   // A few ops resize their target. Only a copy has been written, so the long way can start afresh.
-  if (!call_with(stand_in, call) || written.sizes() != wrapper.sizes()) return {};
+  if (!call.with(stand_in) || written.sizes() != wrapper.sizes()) return {};
   without_gil_if_large(z, z, [&] {
     return run(Op::rewrite, part_type(z), {z.first, z.second}, {&z, &before, &after});
   });
   return THPObjectPtr(Py_NewRef(target));
 }
 
-// a + b or a - b, as cart(a) + cart(b). The derivative of a sum needs no operand, so recording the
-// conversions keeps no plain copy alive.
-template <bool kSubtracts>
-THPObjectPtr combine(Arguments arguments) {
-  if (arguments.size() != 2 || !(is_polar(arguments[0]) || is_polar(arguments[1]))) return {};
-  for (PyObject* argument : arguments) {
-    const std::optional<Value> x = value_of(argument);
-    if (!x || part_type(*x) == at::kHalf) return {};
-  }
-  const auto plain = [](PyObject* x) { return is_polar(x) ? cart(x) : THPObjectPtr(Py_NewRef(x)); };
-  THPObjectPtr a = plain(arguments[0]), b = plain(arguments[1]);
-  return a && b ? checked((kSubtracts ? PyNumber_Subtract : PyNumber_Add)(a.get(), b.get()))
-                : THPObjectPtr();
-}
-
-// add_ or sub_, called from Python, where autograd has nothing to record.
-template <bool kSubtracts>
-THPObjectPtr accumulate(Arguments arguments) {
-  if (arguments.size() != 2 || !THPVariable_Check(arguments[0])) return {};
-  const at::Tensor& target = THPVariable_Unpack(arguments[0]);
-  const std::optional<Value> other = value_of(arguments[1]);
-  if (!other || records_gradient(target, variable_of(arguments[1], *other)) ||
-      (target.is_inference() && !c10::InferenceMode::is_enabled()))
-    return {};
-  static PyObject* const method =
-      checked(PyObject_GetAttrString(THPVariableClass, kSubtracts ? "sub_" : "add_")).release();
-  THPObjectPtr result =
-      write_back({method, checked(PyTuple_Pack(2, arguments[0], arguments[1])).get(),
-                  checked(PyDict_New()).get()});
-  if (result && is_planar(arguments[0])) torch::autograd::increment_version(target);
+// For a method that writes its first argument alone.
+inline THPObjectPtr write_in_place(const Call& call) {
+  if (!is_planar(call.args[0]) || !call.is_ordinary() || records_gradient(call)) return {};
+  const at::Tensor& target = THPVariable_Unpack(call.args[0]);
+  if (target.is_inference() && !c10::InferenceMode::is_enabled()) return {};
+  THPObjectPtr result = write_back(call);
+  if (result) torch::autograd::increment_version(target);
   return result;
 }
 
-// For a function that only moves the elements of its polar arguments, where autograd has nothing to
-// record. It mirrors dispatch/movement.py.
-inline THPObjectPtr move_planes(Arguments call) {
-  if (!is_call(call)) return {};
-  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
-  std::optional<at::ScalarType> dtype;
-  const auto moved = [&](PyObject* PlaneObjects::* plane) {
-    const auto plane_of = [&](PyObject* z) {
-      const at::Tensor& tensor = THPVariable_Unpack(z);
-      if (!is_ordinary_polar(z) || tensor.is_conj() || records_gradient(tensor) ||
-          tensor.scalar_type() != dtype.value_or(tensor.scalar_type()))
-        return THPObjectPtr();
-      dtype = tensor.scalar_type();
-      return THPObjectPtr(Py_NewRef(planes_of(z).*plane));
-    };
-    return call_with(plane_of, call);
+// For a method that adds to its first argument, when that is plain.
+inline THPObjectPtr add_to_plain(const Call& call) {
+  return is_ordinary_plain(call.args[0]) ? convert<false>(call) : THPObjectPtr();
+}
+
+// Below this many elements, a second or third call of an op costs less than a Python dispatch.
+inline constexpr int64_t kFewElements = 16384;
+
+// For a function that only moves the elements of its first argument, a tensor or a list. It mirrors
+// dispatch/movement.py.
+inline THPObjectPtr move_planes(const Call& call) {
+  const at::Tensor* first = nullptr;
+  int64_t elements = 0;
+  const auto differs = [&](PyObject* x) {
+    if (!first) first = &THPVariable_Unpack(x);
+    elements += THPVariable_Unpack(x).numel();
+    return !is_polar(x) || THPVariable_Unpack(x).dtype() != first->dtype();
   };
-  THPObjectPtr magnitude = moved(&PlaneObjects::magnitude);
-  if (!magnitude || !dtype) return {};
-  THPObjectPtr phase = moved(&PlaneObjects::phase);
-  return from_planes({magnitude.get(), phase.get()});
+  if (any_tensor(call.args[0], differs) || !first || any_tensor(call.args.slice(1), is_planar) ||
+      !call.is_ordinary())
+    return {};
+  const bool records = records_gradient(call);
+  if (records && elements > kFewElements) return {};
+  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+  const auto moved = [&](auto stand_in) -> at::Tensor {
+    return THPVariable_Unpack(call.with([&](PyObject* x) {
+                                    return checked(is_polar(x) ? THPVariable_Wrap(stand_in(x))
+                                                               : Py_NewRef(x));
+                                  })
+                                  .get());
+  };
+  at::Tensor source;
+  const at::Tensor magnitude = moved([&](PyObject* z) { return source = planes_of(z).magnitude; });
+  if (magnitude.is_alias_of(source)) return {};  // As for z[torch.tensor(1)].
+  // A lone conjugate is resolved afterwards, since indexing may pick just a few of its elements.
+  const bool is_list = is_sequence(call.args[0]);
+  const at::Tensor phase = moved([&](PyObject* z) {
+    return is_list && THPVariable_Unpack(z).is_conj() ? -planes_of(z).phase : planes_of(z).phase;
+  });
+  THPObjectPtr result =
+      new_polar_tensor(magnitude, !is_list && first->is_conj() ? phase.neg_() : phase);
+  if (!records) return result;
+  // The derivative of a move reads no values, so torch can record it for blank tensors.
+  const at::Tensor history = moved([](PyObject* z) {
+    return linked(at::empty(THPVariable_Unpack(z).sizes(), THPVariable_Unpack(z).options()),
+                  THPVariable_Unpack(z));
+  });
+  linked(THPVariable_Unpack(result.get()), history);
+  return result;
+}
+
+// Indexing by tensors. Python has a faster way for many elements, but would first resolve all of a
+// conjugate.
+inline THPObjectPtr index_planes(const Call& call) {
+  double most = 1;  // The result has no more elements than this.
+  const auto is_large = [&](PyObject* x) {
+    return (most *= THPVariable_Unpack(x).numel()) > kFewElements;
+  };
+  const bool is_conj = is_polar(call.args[0]) && THPVariable_Unpack(call.args[0]).is_conj();
+  return is_conj || !any_tensor(call.args, is_large) ? move_planes(call) : THPObjectPtr();
 }
 
 }  // namespace torch_polar::python

@@ -1,72 +1,72 @@
-// The short path's functions, by the name of the method, attribute or function that each serves.
-// module.cpp adds one for each Operation that has none here.
+// The short path's functions by name, and the routes that torch_polar/autograd/short_path.py makes
+// of them.
 #pragma once
 
 #include "short_path/fallback.h"
 
 namespace torch_polar::python {
 
-using Function = std::function<THPObjectPtr(Arguments)>;
+using Function = std::function<THPObjectPtr(const Call&)>;
 
-struct Entry {
-  std::string name;
-  Function function;
-};
+// Of a function that takes no keywords.
+inline Function positional(auto function) {
+  return
+      [=](const Call& call) { return call.has_keywords() ? THPObjectPtr() : function(call.args); };
+}
 
-#define POLAR_VIEW(name, least, most, expression)                                        \
-  Entry {                                                                                \
-    name, view_by_integers<least, most,                                                  \
-                           [](const at::Tensor& z, [[maybe_unused]] at::IntArrayRef n) { \
-                             return expression;                                          \
-                           }>                                                            \
+// What to try for the functions, the method and the op of one name.
+struct Route {
+  PyObject* name;
+  std::vector<Function> functions;  // None, if they only read metadata.
+
+  THPObjectPtr operator()(const Call& call) const {
+    if (call.args.empty() || !is_unobserved()) return {};
+    for (const Function& function : functions) {
+      if (THPObjectPtr result = function(call)) return result;
+    }
+    return {};
   }
 
-// Those that share a name with a method or an attribute of torch.Tensor take its place.
-inline const Entry kEntries[] = {
-    {"add", combine<false>},
-    {"sub", combine<true>},
-    {"add_", accumulate<false>},
-    {"sub_", accumulate<true>},
-    {"reshape", reshape},
-    {"flatten", flatten},
-    POLAR_VIEW("conj", 0, 0, z.conj()),
-    POLAR_VIEW("detach", 0, 0, z.detach()),
-    POLAR_VIEW("t", 0, 0, z.t()),
-    POLAR_VIEW("adjoint", 0, 0, z.adjoint()),
-    POLAR_VIEW("view", 1, kSequence, z.view(n)),
-    POLAR_VIEW("expand", 1, kSequence, z.expand(n)),
-    POLAR_VIEW("permute", 1, kSequence, z.permute(n)),
-    POLAR_VIEW("transpose", 2, 2, z.transpose(n[0], n[1])),
-    POLAR_VIEW("movedim", 2, 2, z.movedim(n[0], n[1])),
-    POLAR_VIEW("unsqueeze", 1, 1, z.unsqueeze(n[0])),
-    POLAR_VIEW("squeeze", 0, 1, n.empty() ? z.squeeze() : z.squeeze(n[0])),
-    POLAR_VIEW("select", 2, 2, z.select(n[0], n[1])),
-    POLAR_VIEW("narrow", 3, 3, z.narrow(n[0], n[1], n[2])),
-    POLAR_VIEW("diagonal", 0, 0, z.diagonal()),
-    POLAR_VIEW("unfold", 3, 3, z.unfold(n[0], n[1], n[2])),
-    POLAR_VIEW("unbind", 0, 1, z.unbind(n.empty() ? 0 : n[0])),
-    POLAR_VIEW("chunk", 1, 2, z.chunk(n[0], n.size() < 2 ? 0 : n[1])),
-    POLAR_VIEW("split", 1, 2, z.split(n[0], n.size() < 2 ? 0 : n[1])),
-    POLAR_VIEW("real", 0, 0, at::real(z)),
-    POLAR_VIEW("imag", 0, 0, at::imag(z)),
-    POLAR_VIEW("T", 0, 0, z.numpy_T()),
-    POLAR_VIEW("mT", 0, 0, z.mT()),
-    POLAR_VIEW("H", 0, 0, z.matrix_H()),
-    POLAR_VIEW("mH", 0, 0, z.mH()),
-    {"view_as_real", view_as_real},
-    {"polar", polar},
-    {"modrelu", modrelu},
-    {"cart", cart},
-    {"fall_back", fall_back},
-    {"write_back", write_back},
-    {"move_planes", move_planes},
-    {"any_view", any_view},
-    {"from_planes", from_planes},
+  static const Route& in(PyObject* capsule) {
+    return *static_cast<const Route*>(PyCapsule_GetPointer(capsule, nullptr));
+  }
 };
 
-#undef POLAR_VIEW
+// A dict of the capsule of each Route, by its name and by each of its functions.
+inline PyObject* routes;
 
-// All of them. Python objects point into it.
-inline std::map<std::string, Entry> entries;
+// Takes a key of `routes`, then a function, a tuple of its arguments and a dict of its keywords.
+inline THPObjectPtr serve(Arguments given) {
+  TORCH_CHECK_TYPE(given.size() == 4 && is_sequence(given[2]) && PyDict_Check(given[3]),
+                   "expected a key and a call");
+  PyObject* route = PyDict_GetItem(routes, given[0]);
+  return route ? Route::in(route)({given[1], items_of(given[2]), given[3]}) : THPObjectPtr();
+}
+
+// The same within __torch_dispatch__, whose caller tracks views and writes.
+inline THPObjectPtr serve_op(Arguments given) {
+  const at::AutoDispatchBelowADInplaceOrView untracked;
+  return serve(given);
+}
+
+// module.cpp adds one for each Operation that has none here.
+inline std::map<std::string, Function> functions = {
+    {"polar", positional(polar)},
+    {"modrelu", positional(modrelu)},
+    {"cart", positional(cart)},
+    {"from_planes", positional(from_planes)},
+    {"serve", positional(serve)},
+    {"serve_op", positional(serve_op)},
+    {"get_item", positional(get_item)},
+    {"convert", convert<true>},
+    {"convert_linear", convert<false>},
+    {"convert_mixed", convert_mixed},
+    {"convert_real_views", convert_real_views},
+    {"add_to_plain", add_to_plain},
+    {"write_back", write_back},
+    {"write_in_place", write_in_place},
+    {"move_planes", move_planes},
+    {"index_planes", index_planes},
+};
 
 }  // namespace torch_polar::python

@@ -6,6 +6,7 @@
 // headers.
 #include <Python.h>
 #include <structmember.h>
+#include <torch/csrc/jit/frontend/function_schema_parser.h>
 
 #include <list>
 
@@ -16,20 +17,31 @@
 namespace torch_polar::python {
 namespace {
 
-// A built-in function that passes `self` on to `call`. It has the name of the method that it
-// serves, since Dynamo tells a tensor's methods apart by name. Python needs the definition to
-// outlive it.
-template <auto call>
-py::object make_function(const std::string& name, int flags, py::handle self) {
-  static std::list<std::pair<std::string, PyMethodDef>> definitions;
-  auto& [kept, definition] = definitions.emplace_back(name, PyMethodDef{});
-  definition = {kept.c_str(), reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(call)), flags,
-                nullptr};
+// A built-in function that passes a route on to `call`. It has the name of the route, since Dynamo
+// tells a tensor's methods apart by name. Python needs the definition to outlive it.
+py::object make_function(PyCFunction call, int flags, py::handle route) {
+  static std::list<PyMethodDef> definitions;
+  definitions.push_back({PyUnicode_AsUTF8(Route::in(route.ptr()).name), call, flags, nullptr});
   return py::reinterpret_steal<py::object>(
-      checked(PyCFunction_New(&definition, self.ptr())).release());
+      checked(PyCFunction_New(&definitions.back(), route.ptr())).release());
 }
 
-// Puts the short path in front of PolarTensor, and returns its functions by name.
+// Each of `names` is a key of `functions`, or names a view op, as "aten::select.int" does.
+py::capsule make_route(const py::str& name, const std::vector<std::string>& names) {
+  static std::list<Route> all;
+  Route& route = all.emplace_back(Route{py::object(name).release().ptr(), {}});
+  for (const std::string& each : names) {
+    if (!each.starts_with("aten::")) {
+      route.functions.push_back(functions.at(each));
+    } else if (const auto op =
+                   c10::Dispatcher::singleton().findSchema(torch::jit::parseName(each))) {
+      route.functions.push_back([op](const Call& call) { return take_view(*op, call); });
+    }
+  }
+  return py::capsule(&route);
+}
+
+// Puts the short path in front of the tensor types, and returns the functions that Python calls.
 py::dict install(const py::kwargs& given) {
   const auto keep = [&](const char* name) { return py::object(given[name]).release().ptr(); };
   const auto slot_of = [&](const char* name) {
@@ -42,39 +54,36 @@ py::dict install(const py::kwargs& given) {
              slot_of("_phase"),
              keep("trackers"),
              keep("kept_parts"),
-             keep("trace_backward")};
+             keep("trace_backward"),
+             keep("torch_function")};
 
-  for (const Entry& entry : kEntries) entries.emplace(entry.name, entry);
   const py::dict all = given["operations"];
   for (const auto [key, original] : all) {
     const std::string name = py::str(key);
     const Operation& op =
         operations.try_emplace(name, original, all, given["symbols"]).first->second;
-    entries.emplace(name, Entry{name, [&op](Arguments x) { return call(op, x); }});
-    if (op.is_method && op.gradients.size() == 2)
-      entries.emplace(name + "_",
-                      Entry{name + "_", [&op](Arguments x) { return call_in_place(op, x); }});
+    functions.emplace(name, positional([&op](Arguments x) { return call(op, x); }));
+    functions.emplace(name + "_", positional([&op](Arguments x) { return call_in_place(op, x); }));
   }
 
-  constexpr int kWithKeywords = METH_FASTCALL | METH_KEYWORDS;
-  py::dict functions, table;
-  for (const auto& [name, entry] : entries) {
-    const py::object capsule = py::capsule(&entry);
-    functions[name.c_str()] = make_function<call_function>(name, METH_FASTCALL, capsule);
-    if (!py::hasattr(THPVariableClass, name.c_str())) continue;
-    const bool is_method = PyCallable_Check(py::getattr(THPVariableClass, name.c_str()).ptr());
-    table[name.c_str()] =
-        is_method ? make_function<call_method>(name, kWithKeywords, capsule) : capsule;
+  py::dict by_key, by_attribute, shortcuts;
+  using Given = std::tuple<py::str, std::vector<std::string>, py::list>;
+  for (const auto& [name, names, keys] : given["routes"].cast<std::vector<Given>>()) {
+    const py::object route = make_route(name, names);
+    for (const py::handle key : keys) by_key[key] = route;
+    if (!py::hasattr(THPVariableClass, name)) continue;
+    by_attribute[name] =
+        PyCallable_Check(py::getattr(THPVariableClass, name).ptr())
+            ? make_function(as_c_function(call_method), METH_VARARGS | METH_KEYWORDS, route)
+            : route;
   }
-  for (const py::handle name : given["metadata"]) {
-    const py::object original = py::getattr(THPVariableClass, name);
-    table[name] = PyCallable_Check(original.ptr())
-                      ? make_function<call_quietly>(py::str(name), kWithKeywords, original)
-                      : py::none();
-  }
-  shortcuts = table.release().ptr();
+  for (const std::string& name : given["shortcuts"].cast<std::vector<std::string>>())
+    shortcuts[name.c_str()] =
+        make_function(as_c_function(call_function), METH_FASTCALL, make_route(name, {name}));
+  routes = by_key.release().ptr(), attributes = by_attribute.release().ptr();
   fill_slots(package.polar_type);
-  return functions;
+  fill_slots(package.real_view_type);
+  return shortcuts;
 }
 
 }  // namespace

@@ -40,13 +40,16 @@ inline c10::complex<double> number_in(const at::Tensor& tensor) {
   return *tensor.const_data_ptr<double>();
 }
 
+// Of an ordinary planar tensor. For a real view, these are the complex elements that it touches.
+inline Value polar_value(PyObject* planar) {
+  auto [magnitude, phase] = planes_of(planar);
+  return {Value::kPolar, std::move(magnitude), std::move(phase),
+          THPVariable_Unpack(planar).is_conj()};
+}
+
 // Empty for anything that the short path leaves to the dispatched route.
 inline std::optional<Value> value_of(PyObject* object) {
-  if (is_ordinary_polar(object)) {
-    const auto [magnitude, phase] = planes_of(object);
-    return Value{Value::kPolar, THPVariable_Unpack(magnitude), THPVariable_Unpack(phase),
-                 THPVariable_Unpack(object).is_conj()};
-  }
+  if (is_ordinary_polar(object)) return polar_value(object);
   if (PyFloat_Check(object)) return plain_value(number_tensor(PyFloat_AS_DOUBLE(object)));
   if (PyComplex_CheckExact(object)) {
     const Py_complex z = PyComplex_AsCComplex(object);
@@ -194,7 +197,7 @@ inline Value run(Op op, const Value& x) {
 
 // Letting go of the GIL costs as much as a small op, so small ops keep it.
 template <class Compute>
-Value without_gil_if_large(const Value& a, const Value& b, Compute compute) {
+auto without_gil_if_large(const Value& a, const Value& b, Compute compute) {
   constexpr int64_t kLarge = 4096;
   const int64_t n = a.first.numel(), m = b.first.numel();
   if (a.first.is_cpu() && (n == m && a.first.sizes() == b.first.sizes() ? n : n * m) < kLarge)

@@ -40,42 +40,61 @@ UNARY = [
         "tp.cart(a)",
     ),
 ]
-SUMS = ["a + b", "x - a", "a.conj() - row", "1j - a", "r + a", "a + 2", "torch.sub(a, b)"]
+CONVERTED = [
+    *("a + b", "x - a", "a.conj() - row", "1j - a", "r + a", "a + 2", "torch.sub(a, b)"),
+    *("a.add(b, alpha=2)", "a.sum(0)", "a.mean(dim=1)", "torch.fft.fft(a)", "a.sin()"),
+    *("a @ x", "x @ a.mH", "a @ b", "a[:, ::2].T @ row", "torch.nn.functional.linear(x, a, row)"),
+    *("torch.einsum('ij,kj->ki', a, x)", "torch.cat((a, x))"),
+    *("a.real * r", "a.imag**2", "r / a.real", "torch.view_as_real(a).square()"),
+    *("torch.stack((a.real, a.imag))", "(x * 1).add_(a, alpha=2)"),
+]
 VIEWS = [
     *("a[1]", "a[:, 1::2]", "a[..., None]", "a.T", "a.mH", "a.real", "a.imag", "a.view(-1)"),
     *("a.reshape(1, -1)", "a.flatten()", "a.unbind()[1]", "a.chunk(2, 1)[1]", "a.diagonal()"),
     *("row.expand(2, -1)", "a.narrow(0, 1, 2)", "a.unfold(1, 2, 1)", "torch.view_as_real(a)"),
+    *("torch.transpose(a, 0, 1)", "a.transpose(dim0=0, dim1=1)", "row.expand_as(b)"),
+    *(
+        "a.unflatten(1, (1, -1))",
+        "a.view(size=[-1])",
+        "a[:5].split([2, 3], dim=0)[1]",
+        "a.squeeze()",
+    ),
+    *("a.movedim((0,), (1,))", "a.diagonal(offset=1)", "a.conj()[1:].T", "a.permute(1, 0)"),
+    *("a.imag[1:].T", "torch.view_as_real(a)[1]", "torch.view_as_real(a).unbind(-1)[1]"),
 ]
 IN_PLACE = [
     *("(a * 1).mul_(b)", "(a * 1).mul_(x)", "(a * 1).div_(r)", "(a * 1).pow_(0.3)"),
     *("(x * 1).mul_(a)", "(x * 1).div_(row)"),
 ]
+MOVES = [
+    *("a.clone()", "a.T.clone()", "torch.cat((a, b), dim=1)", "torch.stack([a, b.conj()])"),
+    *("a.flip(0)", "a.roll(1, 1)", "row.repeat(2, 1)", "a.T.reshape(-1)", "a.conj().flip(0)"),
+    *("a[:, [2, 0]]", "a[r > 0]", "a.conj()[torch.tensor([1, 1])]", "a.gather(0, r.argsort(0))"),
+    *("torch.kron(a[:2], b[1:3].conj())", "torch.outer(row, a[0])"),
+]
 WITHOUT_GRADIENT = [
-    *("a.sgn()", "a.clone()", "a.T.clone()", "torch.cat((a, b), dim=1)", "torch.stack([a, b])"),
-    *("a.flip(0)", "a.roll(1, 1)", "row.repeat(2, 1)", "a.transpose(dim0=0, dim1=1)"),
+    "a.sgn()",
+    *("a.add_(x, alpha=2)", "torch.view_as_real(a).addcmul_(r[..., None], t[..., None], value=2)"),
     *("a.add_(b)", "a.sub_(x)", "a.add_(2)", "x.add_(a)", "torch.view_as_real(a).sub_(0.5)"),
 ]
 # These start in Python, and end on the short path, or are refused by it.
 OTHERS = [
-    *(
-        "a.add(b, alpha=2)",
-        "a.sum(0)",
-        "a @ x",
-        "a.real * r",
-        "torch.cat((a, x))",
-        "torch.cat((a, b.conj()))",
-    ),
-    *("(a * 1).addcmul_(x, b, value=2)", "(x * 1).add_(a, alpha=2)", "(a * 1).T.cumsum_(0)"),
+    *("torch.cat((a, r))", "torch.kron(a, x)"),
+    *("a[torch.tensor(1)]", "torch.view_as_real(a).view(-1)[1:]", "torch.view_as_real(a).mT * 2"),
+    *("torch.einsum('ii->i', a)", "torch.einsum('i,j', row, row)", "a * b.real"),
+    *("(a * 1).addcmul_(x, b, value=2)", "(a * 1).T.cumsum_(0)"),
     *("(c := a * 1).add_(c)", "(a * 1).conj().add_(x)", "(a * 1)[:, ::2].add_(1j)"),
     "torch.view_as_real(a * 1).add_(r[..., None], alpha=0.5)",
 ]
-DIFFERENTIABLE = BINARY + UNARY + SUMS + VIEWS + IN_PLACE
+DIFFERENTIABLE = BINARY + UNARY + CONVERTED + VIEWS + MOVES + IN_PLACE
 # For an operand that is not polar, the short path's backward pass runs our kernels where the
 # dispatched route runs torch's, which round differently.
 BY_OTHER_KERNELS = {
     *("a * x", "a * x.conj()", "x * a", "a / x", "a / x.conj()", "x / a", "a / r", "r / a"),
     *("a * (1 + 2j)", "a / -0.3", "a / (1 + 2j)", "a ** r", "(a * 1).mul_(x)", "(a * 1).div_(r)"),
     *("(x * 1).mul_(a)", "(x * 1).div_(row)"),
+    "torch.kron(a, x)",
+    "a[:, ::2].T @ row",  # The reverse: torch's derivative runs on a plain copy.
 }
 
 
@@ -171,7 +190,7 @@ def test_same_gradients(source, dtype):
             assert_same_bits(short, long)
 
 
-@pytest.mark.parametrize("source", BINARY + UNARY + IN_PLACE)
+@pytest.mark.parametrize("source", BINARY + UNARY + CONVERTED + MOVES + IN_PLACE)
 def test_same_second_derivatives(source):
     def compute():
         values = operands(torch.complex128, requires_grad=True)

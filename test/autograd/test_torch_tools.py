@@ -194,7 +194,7 @@ PROFILED = {
     "a.add_(b)": "aten::add_",
     "a[1]": "aten::select",
     "a.view(-1)": "aten::view",
-    "a.conj()": "aten::_conj",
+    "a.conj()": "aten::conj",
     "a.real": "aten::real",
     "a.transpose(dim0=0, dim1=1)": "aten::transpose",
     "a.flip(0)": "aten::flip",

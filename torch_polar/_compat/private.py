@@ -62,6 +62,7 @@ format_values = _if_present(lambda: torch._tensor_str._tensor_str)
 native_pad = _if_present(lambda: torch._C._nn.pad)  # What Dynamo records for F.pad.
 no_functionalization = _if_present(lambda: functional_tensor.disable_functional_mode)
 swap_implementations = _if_present(lambda: torch._C._swap_tensor_impl)
+untracked_view = _if_present(lambda: torch.ops.aten._unsafe_view.default)
 
 
 def constant_under_dynamo[F: Callable](function: F) -> F:
@@ -211,6 +212,12 @@ def arguments_of(op: Op) -> list[Argument]:
         )
         for a in op._schema.arguments
     ]
+
+
+def overloads_of(name: str) -> list[str]:
+    """The full name of each overload of an op, as "aten::select.int" for "aten::select"."""
+    schemas = torch._C._jit_get_schemas_for_operator(name)
+    return sorted(f"{name}.{schema.overload_name}".removesuffix(".") for schema in schemas)
 
 
 def callable_of(op: Op) -> Callable[..., Any]:

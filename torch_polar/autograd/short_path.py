@@ -1,9 +1,15 @@
 """The calls that take the short path, which takes small ops from Python straight to the kernels.
 
 It is in csrc/short_path/. It gives the bits of the dispatched route, and steps aside for anything
-unusual: modes, functorch, tracing, other subclasses, keyword arguments.
+unusual: modes, functorch, tracing, other subclasses.
+
+A *route* serves all that goes by one name: torch's function, the method, the operator and the op.
+It is a list of the short path's functions, which are tried in turn.
 """
 
+import collections
+import functools
+import string
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,36 +18,118 @@ from torch import Tensor
 
 from torch_polar import conversion_counts, primitives
 from torch_polar._compat import private
+from torch_polar.autograd.overrides import override
 from torch_polar.dispatch.operations import OPERATIONS
 from torch_polar.dispatch.terms import SYMBOLS
 from torch_polar.tensors import PolarTensor, RealView, written_parts
 
 # Methods and attributes that read no values, so the short path skips __torch_function__ for them.
-METADATA = """
+_METADATA = """
     shape dtype device ndim requires_grad is_leaf grad_fn grad is_cuda is_cpu size dim numel stride
     storage_offset is_complex is_floating_point is_contiguous is_conj is_neg is_inference
     layout is_nested is_sparse is_meta is_quantized itemsize element_size
 """
 
-# By the function of torch's that each serves, for calls that arrive by __torch_function__.
-SHORTCUT_OF: dict[Callable[..., Any], Callable[..., Any]] = {}
+# Their arguments are read by the schema of the op.
+_VIEWS = """
+    alias detach conj _conj real imag view_as_real view _unsafe_view _reshape_alias view_as reshape
+    flatten unflatten squeeze unsqueeze expand expand_as broadcast_to t T mT H mH adjoint permute
+    transpose swapaxes swapdims movedim moveaxis select slice narrow diagonal unfold unbind chunk
+    split split_with_sizes
+"""
+_OP_BEHIND = {"T": "numpy_T", "H": "matrix_H"}
 
-# Two shortcuts serve many functions each. They call torch's own function on the planes, so they
-# accept whatever arguments it does, keywords too.
-_FAMILIES = {
-    "any_view": """
-        view_as expand expand_as broadcast_to permute transpose swapaxes swapdims movedim moveaxis
-        squeeze unsqueeze unflatten select narrow diagonal unfold
+# The names that each general function serves; csrc/short_path/fallback.h says what it does. They
+# call torch's own function, so they accept whatever arguments that does. One that converts must
+# never write an operand, nor return one or a view of one.
+FAMILIES = {
+    "get_item": "__getitem__",
+    "index_planes": "__getitem__",
+    "move_planes": """
+        clone reshape flatten cat concat concatenate stack flip roll repeat index_select gather
     """,
-    "move_planes": "clone cat concat stack flip roll repeat",
+    "convert_linear": """
+        add sub subtract rsub sum mean cumsum trace eq ne equal isclose allclose
+        fft_fft fft_ifft fft_fft2 fft_ifft2 fft_fftn fft_ifftn fft_rfft fft_irfft fft_rfft2
+        fft_irfft2 fft_rfftn fft_irfftn
+    """,
+    "convert": """
+        matmul mm bmm mv dot vdot addmm addmv baddbmm linear conv1d conv2d conv3d addcmul addcdiv
+        lerp sin cos tan sinh cosh tanh sigmoid var std matrix_exp linalg_matmul linalg_matrix_exp
+        linalg_multi_dot linalg_inv complex atan2 hypot mse_loss
+    """,
+    "convert_mixed": "cat concat concatenate stack where",
+    "convert_real_views": "mul div pow square neg abs sqrt exp log clone cat concat stack",
+    "write_in_place": "add_ sub_ addcmul_ addcdiv_ lerp_",
+    "add_to_plain": "add_ sub_",
 }
-FAMILY_OF = {
-    getattr(namespace, name): family
-    for family, names in _FAMILIES.items()
-    for name in names.split()
-    for namespace in (torch, Tensor)
-    if hasattr(namespace, name)
-}
+
+# The short path's functions that the package calls itself, through `primitives.shortcut`.
+_SHORTCUTS = "polar exp to_polar cart modrelu from_planes serve serve_op"
+
+
+def _functions_named(name: str) -> list[Callable[..., Any]]:
+    module, _, rest = name.partition("_")
+    if module in ("fft", "linalg"):
+        return [getattr(getattr(torch, module), rest)]
+    found = [vars(torch).get(name), getattr(Tensor, name, None)]
+    return [*filter(callable, found if any(found) else [vars(torch.nn.functional).get(name)])]
+
+
+def _routes() -> list[tuple[str, list[str], list[Any]]]:
+    """For each route: its name, its functions, and the keys that lead to it."""
+    routes = collections.defaultdict[str, list[str]](list, {name: [] for name in _METADATA.split()})
+    for name, operation in OPERATIONS.items():
+        if hasattr(Tensor, name):
+            routes[name].append(name)
+            if len(operation.gradients) == 2:
+                routes[f"{name}_"].append(f"{name}_")
+    for name in _VIEWS.split():
+        routes[name] += private.overloads_of(f"aten::{_OP_BEHIND.get(name, name)}")
+    for family, names in FAMILIES.items():
+        for name in names.split():
+            routes[name].append(family)
+    return [
+        *((name, functions, [name, *_functions_named(name)]) for name, functions in routes.items()),
+        *((name, [name], [name]) for name in ("convert", "write_back")),
+    ]
+
+
+@functools.lru_cache(1024)
+def _has_sum(equation: str) -> bool:
+    """Whether an einsum sums over some letter. If not, its result may be polar, or a view."""
+    operands, arrow, result = equation.partition("->")
+    letters = [x for x in operands if x in string.ascii_letters]
+    return not {*result}.issuperset(letters) if arrow else len({*letters}) < len(letters)
+
+
+@override(torch.einsum)
+def einsum(equation: Any, *operands: Any) -> Any:
+    if not isinstance(equation, str) or not _has_sum(equation):
+        return NotImplemented
+    return primitives.shortcut("serve", "convert", torch.einsum, (equation, *operands), {})
+
+
+@override(torch.kron, Tensor.kron)
+def kron(*operands: Any, **kwargs: Any) -> Any:
+    """Torch's own steps, taken here so that each finds the short path."""
+    if kwargs or not all(type(x) in (Tensor, PolarTensor) and x.is_contiguous() for x in operands):
+        return NotImplemented
+    a, b = operands
+    if a.dim() != b.dim() or a.dim() == 0:
+        return NotImplemented
+    rows = a.view([size for n in a.shape for size in (n, 1)])
+    product = rows * b.view([size for n in b.shape for size in (1, n)])
+    sizes = [m * n for m, n in zip(a.shape, b.shape, strict=True)]
+    result = primitives.shortcut("serve", "_unsafe_view", None, (product, sizes), {})
+    return private.untracked_view(product, sizes) if result is NotImplemented else result
+
+
+@override(torch.outer, Tensor.outer)
+def outer(*operands: Any, **kwargs: Any) -> Any:
+    if kwargs or not all(type(x) in (Tensor, PolarTensor) and x.dim() == 1 for x in operands):
+        return NotImplemented
+    return operands[0][:, None] * operands[1]
 
 
 def _trace_backward(
@@ -62,18 +150,16 @@ private.never_compile_alone(_trace_backward)
 
 
 def install(native: Any) -> None:
-    """Has the short path take over PolarTensor's operators. Every Operation must exist by now."""
+    """Puts the short path in front of the tensor types. Every Operation must exist by now."""
     primitives.SHORTCUTS |= native.install(
         polar_type=PolarTensor,
         real_view_type=RealView,
-        metadata=METADATA.split(),
+        routes=_routes(),
+        shortcuts=_SHORTCUTS.split(),
         trackers=conversion_counts.trackers,
         kept_parts=written_parts.KEPT,
         operations=OPERATIONS,
         symbols=SYMBOLS,
         trace_backward=_trace_backward,
+        torch_function=PolarTensor.__torch_function__,
     )
-    for name, shortcut in primitives.SHORTCUTS.items():
-        for namespace in (torch, Tensor):
-            if callable(function := getattr(namespace, name, None)) and function is not torch.polar:
-                SHORTCUT_OF[function] = shortcut

@@ -9,7 +9,6 @@ from torch import Tensor
 from torch_polar._compat import private
 from torch_polar.autograd.overrides import OVERRIDES, override
 from torch_polar.autograd.replay import replayed_by_geometry
-from torch_polar.autograd.short_path import FAMILY_OF, SHORTCUT_OF
 from torch_polar.dispatch.fallback import map_tensors, tensors_in
 from torch_polar.functions import cart
 from torch_polar.primitives import shortcut
@@ -44,21 +43,12 @@ def torch_function(
             return function(*args, **(kwargs or {}))
     if torch.compiler.is_exporting() and private.is_recording_calls() and not _is_write(function):
         args = map_tensors(cls._record_constant, args)
-    if not kwargs:
-        kwargs = {}
-        if (
-            function in SHORTCUT_OF
-            and (result := SHORTCUT_OF[function](*args)) is not NotImplemented
-        ):
-            return result
+    kwargs = kwargs or {}
+    if (result := shortcut("serve", function, function, args, kwargs)) is not NotImplemented:
+        return result
     if (
         function in OVERRIDES
         and (result := OVERRIDES[function](*args, **kwargs)) is not NotImplemented
-    ):
-        return result
-    if (
-        function in FAMILY_OF
-        and (result := shortcut(FAMILY_OF[function], function, args, kwargs)) is not NotImplemented
     ):
         return result
     if function in _BACKWARD_PASSES:
@@ -71,6 +61,8 @@ def torch_function(
     with private.no_torch_function():
         result = function(*args, **kwargs)
         if not isinstance(result, PlanarTensor | tuple | list):
+            return result
+        if isinstance(result, PlanarTensor) and not private.is_view(result):
             return result
         given = set(map(id, tensors_in(*args, *kwargs.values())))  # An in-place op returns one.
         return map_tensors(lambda x: x if id(x) in given else replayed_by_geometry(x), result)

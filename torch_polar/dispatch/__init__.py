@@ -21,6 +21,7 @@ from torch_polar.dispatch import (  # noqa: F401 (importing registers the rules)
 from torch_polar.dispatch.fallback import Args, Kwargs, fall_back, read
 from torch_polar.dispatch.operands import as_gradient
 from torch_polar.dispatch.registry import REGISTRY, Role, rule_behind
+from torch_polar.primitives import shortcut
 from torch_polar.primitives.devices import may_use_complex
 from torch_polar.tensors import PolarTensor, RealView
 
@@ -36,10 +37,19 @@ def _by_rule(rule: Callable[..., Any], op: Op, *args: Any, **kwargs: Any) -> Any
     return _without_rule(op)(op, *args, **kwargs) if result is NotImplemented else result
 
 
+def _short_first(name: str, usual: Callable[..., Any], op: Op, *args: Any, **kwargs: Any) -> Any:
+    """The short path also serves the ops that a composite op or a backward pass is made of."""
+    result = shortcut("serve_op", name, private.callable_of(op), args, kwargs)
+    return usual(op, *args, **kwargs) if result is NotImplemented else result
+
+
 @functools.cache
 def _route(op: Op) -> Callable[..., Any]:
     """The function that runs this op. It takes the op, then the op's arguments."""
     usual, rule = _usual_route(op), REGISTRY.get((op, Role.REAL_ONLY_RULE))
+    is_written = any(a.is_written for a in private.arguments_of(op))
+    if op.namespace == "aten" and not is_written and not private.is_composite(op):
+        usual = functools.partial(_short_first, private.name_of(op), usual)
     return functools.partial(real_only.by_device, rule, usual) if rule else usual
 
 

@@ -162,13 +162,13 @@ class Conversion:
 
 @functools.cache
 def _shortcut_of(op: Op) -> str | None:
-    """The function of the short path that can do the work of `fall_back` for this op, if any."""
+    """The route of the short path that can do the work of `fall_back` for this op, if any."""
     if any(a.is_keyword and "Tensor" in a.type for a in private.arguments_of(op)):
         return None
     written = [position for position, _ in _written_arguments(op)]
     if written == [0] and torch.Tag.nondeterministic_seeded not in op.tags:
         return "write_back" if op.namespace == "aten" and private.name_of(op)[-1] == "_" else None
-    return None if written else "fall_back"
+    return None if written else "convert"
 
 
 def fall_back(op: Op, *args: Any, **kwargs: Any) -> Any:
@@ -180,7 +180,7 @@ def fall_back(op: Op, *args: Any, **kwargs: Any) -> Any:
     # The short path converts all of a tensor, and keeps no single parts.
     needs_care = touched is not None or (is_selective(op) and isinstance(args[0], RealView))
     if not needs_care and (short := _shortcut_of(op)):
-        result = shortcut(short, private.callable_of(op), args, kwargs)
+        result = shortcut("serve_op", short, private.callable_of(op), args, kwargs)
         if result is not NotImplemented:
             return result
     with private.lazy_bits_enabled():

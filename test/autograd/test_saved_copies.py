@@ -1,0 +1,110 @@
+"""An op that converts above autograd leaves no copy in the graph, and notices later writes."""
+
+import pytest
+import torch
+from common import assert_close, each, pair
+from torch.autograd.graph import saved_tensors_hooks
+
+import torch_polar as tp
+from torch_polar._compat import private
+from torch_polar.autograd.short_path import FAMILIES
+from torch_polar.dispatch.registry import rules
+from torch_polar.primitives import native
+
+pytestmark = pytest.mark.skipif(not native, reason="needs the native kernels")
+
+SIZE = 32
+USES = {
+    "matmul": lambda z, x: x @ z,
+    "adjoint": lambda z, x: z.mH @ x.T,
+    "vector": lambda z, x: z @ x[0],
+    "batches": lambda z, x: x.view(2, 1, -1) @ z.view(2, SIZE, -1),
+    "linear": lambda z, x: torch.nn.functional.linear(x, z),
+    "einsum": lambda z, x: torch.einsum("ij,kj->ki", z, x),
+    "part": lambda z, x: z.imag @ x[0].real,
+    "strided": lambda z, x: x @ z[:, ::2],
+}
+
+
+def operands():
+    return *pair(SIZE, SIZE, requires_grad=True), pair(2, SIZE, requires_grad=True)[1]
+
+
+def bytes_kept(compute):
+    with torch.profiler.profile(profile_memory=True) as profile:
+        _kept = compute()
+    return sum(event.self_cpu_memory_usage for event in profile.events())
+
+
+@each("use", USES)
+def test_no_more_memory_is_kept(use):
+    z, plain, x = operands()
+    kept = bytes_kept(lambda: [use(z, x) for _ in range(10)])
+    assert 0 < kept <= bytes_kept(lambda: [use(plain, x) for _ in range(10)])
+
+
+def test_nor_in_the_graph_of_a_backward_pass():
+    z, plain, x = operands()
+
+    def gradient(table):
+        y = x
+        for _ in range(10):
+            y = torch.nn.functional.linear(y @ table, table)
+        return torch.autograd.grad(y.abs().sum(), x, create_graph=True)
+
+    assert 0 < bytes_kept(lambda: gradient(z)) <= bytes_kept(lambda: gradient(plain))
+
+
+def test_a_hook_on_saved_tensors_gets_no_copy():
+    z, _, x = operands()
+    saved = []
+    with saved_tensors_hooks(lambda tensor: saved.append(type(tensor)), lambda _: None):
+        x @ z
+    assert tp.PolarTensor in saved
+
+
+@each("use", USES)
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_gradients_may_be_taken_twice(use, create_graph):
+    z, plain, x = operands()
+    ours, expected = (use(table, x).abs().sum() for table in (z, plain))
+    wanted = torch.autograd.grad(expected, (plain, x))
+    for _ in range(2):
+        found = torch.autograd.grad(ours, (z, x), retain_graph=True, create_graph=create_graph)
+        for actual, reference in zip(found, wanted, strict=True):
+            assert_close(actual, reference, rtol=1e-4, atol=1e-4)
+
+
+@each("use", USES)
+def test_a_later_write_is_noticed(use):
+    z, _, x = operands()
+    loss = use(z, x).abs().sum()
+    z.detach().mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_a_write_between_two_backward_passes_is_noticed():
+    z, _, x = operands()
+    (first,) = torch.autograd.grad((x @ z).abs().sum(), x, create_graph=True)
+    z.detach().mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        torch.autograd.grad(first.abs().sum(), z)
+
+
+def test_hooks_on_the_operand_see_its_gradient():
+    z, plain, x = operands()
+    seen = []
+    for leaf in (z, plain):
+        table = leaf * 2
+        table.retain_grad()
+        leaf.register_hook(seen.append)
+        (x @ table + leaf[0]).abs().sum().backward()
+        seen.append(table.grad)
+    for actual, expected in zip(seen[:2], seen[2:], strict=True):
+        assert_close(actual, expected, rtol=1e-4, atol=1e-4)
+
+
+def test_no_rule_is_bypassed():
+    converted = {*FAMILIES["convert"].split(), *FAMILIES["convert_linear"].split()}
+    assert converted.isdisjoint(map(private.name_of, rules()))
