@@ -12,7 +12,7 @@ from harness import Call, Case, expression, main, polar_and_plain, same
 import torch_polar as tp
 
 SHAPE = (16, 16)
-HOT, SPELLED, FALLBACK = 1 / 1.5, 1 / 6, 1 / 12
+HOT, SPELLED, VIEW, CONVERTS = 1 / 1.5, 0.7, 0.7, 0.6
 
 DIFFERENTIABLE = {
     **dict.fromkeys(("a * b", "a / b", "x * a", "x / a", "a * r", "a * 2.0", "1j * a"), HOT),
@@ -24,20 +24,21 @@ DIFFERENTIABLE = {
     "a ** 2": HOT,
     **dict.fromkeys(("torch.mul(a, b)", "torch.div(a, b)", "torch.abs(a)"), SPELLED),
     **dict.fromkeys(("torch.angle(a)", "torch.conj(a)", "torch.pow(a, 0.3)"), SPELLED),
-    **dict.fromkeys(("a[3]", "a[:, 2:9]", "a.view(-1)", "a.T", "a.unsqueeze(0)"), SPELLED),
-    **dict.fromkeys(("a.real", "torch.view_as_real(a)", "torch.transpose(a, 0, 1)"), SPELLED),
+    **dict.fromkeys(("a[3]", "a[:, 2:9]", "a.view(-1)", "a.T", "a.unsqueeze(0)"), VIEW),
+    **dict.fromkeys(("a.real", "torch.view_as_real(a)", "torch.transpose(a, 0, 1)"), VIEW),
     **dict.fromkeys(
-        ("a.transpose(dim0=0, dim1=1)", "a.expand_as(b)", "a.unflatten(1, (4, 4))"), SPELLED
+        ("a.transpose(dim0=0, dim1=1)", "a.expand_as(b)", "a.unflatten(1, (4, 4))"), VIEW
     ),
     **dict.fromkeys(
-        ("a + b", "x + a", "torch.add(a, b)", "a.sum()", "a @ x", "torch.fft.fft(a)"), FALLBACK
+        ("a + b", "x + a", "torch.add(a, b)", "a.sum()", "a @ x", "torch.fft.fft(a)"), CONVERTS
     ),
-    **dict.fromkeys(("a.real * r", "a.clone()", "torch.cat((a, b))", "a[:, order]"), FALLBACK),
+    **dict.fromkeys(("a.real * r", "a.clone()", "torch.cat((a, b))", "a[:, order]"), CONVERTS),
+    "torch.einsum('ij,jk->ik', a, x)": CONVERTS,
 }
 IN_PLACE = {
     **dict.fromkeys(("a.mul_(u)", "a.div_(u)", "x.mul_(u)", "u.pow_(1)"), HOT),
-    "x.add_(u)": FALLBACK,
-    "a.add_(u)": FALLBACK,
+    "x.add_(u)": CONVERTS,
+    "a.add_(u)": CONVERTS,
 }
 
 
@@ -67,9 +68,24 @@ def _with_backward(case: Case) -> Case:
     return case._replace(ours=trained(case.ours), peers=list(map(trained, case.peers)))
 
 
+def _under_default_device(case: Case) -> Case:
+    def repeated(call: Call) -> Call:
+        def run() -> None:
+            with torch.device("cpu"):  # Entering it costs as much as several calls.
+                for _ in range(100):
+                    call()
+
+        return run
+
+    return case._replace(ours=repeated(case.ours), peers=list(map(repeated, case.peers)))
+
+
 def cases() -> Iterator[Case]:
     for source, target in (DIFFERENTIABLE | IN_PLACE).items():
         yield expression(source, target, "", **_values(False))
+    for source in ("a * b", "a[3]", "a @ x"):
+        label = "100 times under a default device"
+        yield _under_default_device(expression(source, CONVERTS, label, **_values(False)))
     for source, target in DIFFERENTIABLE.items():
         # The engine's own time is most of a small backward pass, and no op can be 4x faster.
         case = expression(source, min(target, HOT), "with backward", **_values(True))

@@ -11,10 +11,19 @@ namespace torch_polar::python {
 
 inline bool short_path_enabled = true;
 
+// The mode behind torch.set_default_device does not count, since it acts only on factories.
+inline bool has_function_mode() {
+  using TLS = at::impl::PythonTorchFunctionTLS;
+  if (!at::impl::torch_function_mode_enabled()) return false;
+  const c10::SafePyObject& mode = *TLS::get_stack_at(0);
+  return TLS::stack_len() > 1 ||
+         Py_TYPE(mode.ptr(&mode.pyinterpreter())) != package.device_mode_type;
+}
+
 // Whether nothing is watching the ops go by. Dispatch modes, torch.func, the JIT tracer and the
 // compilers each add a dispatch key to those that the thread includes by default.
 inline bool is_unobserved() {
-  return short_path_enabled && !at::impl::torch_function_mode_enabled() &&
+  return short_path_enabled && !has_function_mode() &&
          c10::default_included_set.isSupersetOf(c10::impl::tls_local_dispatch_key_set().included_);
 }
 

@@ -50,6 +50,7 @@ py::dict install(const py::kwargs& given) {
   };
   package = {reinterpret_cast<PyTypeObject*>(keep("polar_type")),
              reinterpret_cast<PyTypeObject*>(keep("real_view_type")),
+             reinterpret_cast<PyTypeObject*>(keep("device_mode_type")),
              slot_of("_magnitude"),
              slot_of("_phase"),
              keep("trackers"),

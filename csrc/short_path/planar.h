@@ -10,7 +10,7 @@ namespace torch_polar::python {
 
 // What the package hands over when it installs the short path.
 struct Package {
-  PyTypeObject *polar_type, *real_view_type;
+  PyTypeObject *polar_type, *real_view_type, *device_mode_type;
   Py_ssize_t magnitude_slot, phase_slot;  // Offsets within an object.
   PyObject* trackers;                     // The list of those that count conversions.
   PyObject* kept_parts;                   // The dict in tensors/written_parts.py.

@@ -153,6 +153,17 @@ def test_is_taken(source):
             assert reaches_dispatch(lambda: evaluate(source, values))
 
 
+@pytest.mark.parametrize("source", ["a * b", "a[1]", "a.real", "a @ x", "torch.stack((a, b))"])
+def test_is_taken_under_a_default_device(source):
+    values = operands(requires_grad=True)
+    expected = evaluate(source, values)
+    with torch.device("meta"):
+        assert not reaches_dispatch(lambda: evaluate(source, values))
+        found = evaluate(source, values)
+        assert tp.cis(0.5).is_meta
+    assert_same_bits(found, expected)
+
+
 def test_is_still_taken_after_an_export():
     model, z = torch.nn.Linear(2, 2, dtype=torch.complex64), tp.cis(torch.randn(2))
     model.bias = torch.nn.Parameter(z)
@@ -250,11 +261,14 @@ class Functions(TorchFunctionMode):
     "source",
     ["a * b", "a + x", "x / a", "a ** 2", "-a", "a.abs()", "a[1]", "a.T", "a.mul_(b)", "a.add_(b)"],
 )
-def test_a_mode_sees_what_it_would_for_plain_tensors(source, kind):
+@pytest.mark.parametrize(
+    "outer", [contextlib.nullcontext(), torch.device("cpu")], ids=["", "device"]
+)
+def test_a_mode_sees_what_it_would_for_plain_tensors(source, kind, outer):
     def seen(values):
         mode = kind()
         mode.seen = []
-        with mode:
+        with outer, mode:
             evaluate(source, values)
         return mode.seen
 

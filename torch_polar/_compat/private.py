@@ -16,7 +16,7 @@ from torch._C import DispatchKey, DispatchKeySet
 from torch._subclasses import functional_tensor
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
-from torch.utils import _python_dispatch
+from torch.utils import _device, _python_dispatch
 
 if torch.__version__ < "2.11.0a0":
     raise ImportError(f"torch_polar needs torch 2.11 or newer, but this is {torch.__version__}")
@@ -37,6 +37,7 @@ def _if_present[F: Callable](find: Callable[[], F]) -> F:
 
 Op = torch._ops.OpOverload
 TensorBase = torch._C.TensorBase
+DeviceMode = _device.DeviceContext
 TRACING_TYPES = (FakeTensor, FunctionalTensor)
 
 no_torch_function = torch._C.DisableTorchFunctionSubclass

@@ -154,6 +154,7 @@ def install(native: Any) -> None:
     primitives.SHORTCUTS |= native.install(
         polar_type=PolarTensor,
         real_view_type=RealView,
+        device_mode_type=private.DeviceMode,
         routes=_routes(),
         shortcuts=_SHORTCUTS.split(),
         trackers=conversion_counts.trackers,
