@@ -1,5 +1,7 @@
-"""Each op on a million elements, beside the faster of its torch and NumPy spellings."""
+"""Each op on a million elements, beside the fastest of torch, NumPy and, if installed, JAX."""
 
+import importlib.util
+import sys
 from collections.abc import Iterator
 from functools import partial
 
@@ -10,6 +12,15 @@ from harness import Call, Case, main
 import torch_polar as tp
 
 SIZE = 1_000_000
+
+
+def _in_jax(*operands: torch.Tensor) -> dict[str, Call]:
+    if not importlib.util.find_spec("jax"):
+        print("JAX is not installed, so it is not among the peers.", file=sys.stderr)
+        return {}
+    import ops_jax
+
+    return ops_jax.peers(*operands)
 
 
 def cases_in(dtype: torch.dtype) -> Iterator[Case]:
@@ -52,7 +63,10 @@ def cases_in(dtype: torch.dtype) -> Iterator[Case]:
         "exp": (15, 4, lambda: tp.exp(a), a.exp, lambda: np.exp(x)),
         "log": (25, 4, p.log, a.log, lambda: np.log(x)),
     }
+    in_jax = _in_jax(a, b, r, t)
     for name, (floor, reals, ours, *peers) in ops.items():
+        if in_jax:
+            peers.append(in_jax[name])
         source, target = torch.ones(2, SIZE * reals // 2, dtype=dtype.to_real())
         yield Case(
             f"{name}, {str(dtype).removeprefix('torch.')}",

@@ -1,15 +1,12 @@
 """The same recurrences in JAX, as jitted `lax.scan` loops, for recurrent.py to time."""
 
-import os
 from collections.abc import Callable
-from functools import cache
-from typing import Any
 
 import jax
 import jax.numpy as jnp
-import torch
 from harness import Call
 from jax import Array
+from jitted import jitted
 from torch import Tensor
 
 Arrays = dict[str, Array]
@@ -24,21 +21,14 @@ def training_step(
 ) -> Call:
     """Finds the output and the gradients of `leaves`, which are the conjugates of torch's."""
 
-    @jax.jit
     def run(variables: Arrays, constants: Arrays, cotangent: Array) -> tuple[Array, Arrays]:
         output, pull = jax.vjp(lambda variables: function(variables | constants), variables)
         return output, pull(cotangent)[0]
 
-    @cache
-    def arguments() -> Any:
-        # XLA reads these when it makes its first array. It then has as many threads as torch.
-        os.environ["PJRT_NPROC"] = str(torch.get_num_threads())
-        jax.config.update("jax_cpu_enable_async_dispatch", False)
-        tensors = dict(leaves), constants, grad().conj()
-        return jax.tree.map(lambda x: jnp.asarray(x.numpy(force=True)), tensors)
+    step = jitted(run, lambda: (dict(leaves), constants, grad().conj()))
 
     def call() -> list[Array]:
-        _, gradients = jax.block_until_ready(run(*arguments()))
+        _, gradients = step()
         return [gradients[name] for name in leaves]
 
     return call
