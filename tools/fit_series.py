@@ -27,6 +27,7 @@ class Series(NamedTuple):
     limit: float
     float_terms: int
     double_terms: int
+    in_twins: bool = True  # Twins call torch's exp and log, and need no series for those.
 
 
 SERIES = [
@@ -56,6 +57,36 @@ SERIES = [
         1,
         9,
         20,
+    ),
+    Series(
+        "sinh",
+        "sinh(r) = r + r u S(u), u = r^2",
+        lambda r: (mp.sinh(r) - r) / r**3,
+        lambda r: r**3,
+        0.35,  # Just over log(2) / 2.
+        3,
+        5,
+        in_twins=False,
+    ),
+    Series(
+        "cosh",
+        "cosh(r) = 1 + u S(u), u = r^2",
+        lambda r: (mp.cosh(r) - 1) / r**2,
+        lambda r: r**2,
+        0.35,
+        3,
+        6,
+        in_twins=False,
+    ),
+    Series(
+        "logarithm",
+        "log((1 + s) / (1 - s)) = 2 s + s u S(u), u = s^2",
+        lambda s: 2 * (mp.atanh(s) - s) / s**3,
+        lambda s: s**3,
+        0.172,  # Where the argument of log is just over sqrt(2).
+        3,
+        7,
+        in_twins=False,
     ),
 ]
 
@@ -115,7 +146,7 @@ def main() -> None:
         floats, float_error = fit(series, series.float_terms, 24)
         doubles, double_error = fit(series, series.double_terms, 53)
         cpp += f"""
-            // {series.meaning} in [0, {series.limit**2}].
+            // {series.meaning} in [0, {series.limit**2:.3g}].
             template <class V>
             POLAR_INLINE V {series.name}_series(V u) {{
               if constexpr (kIsDouble<V>) {{
@@ -130,7 +161,8 @@ def main() -> None:
         by_dtype = (
             f"{{torch.float32: ({', '.join(floats)}), torch.float64: ({', '.join(doubles)})}}"
         )
-        python += f"\n{series.name.upper()} = {by_dtype}"
+        if series.in_twins:
+            python += f"\n{series.name.upper()} = {by_dtype}"
     cpp_file, python_file = ROOT / "csrc/math/series.h", ROOT / "torch_polar/primitives/series.py"
     cpp_file.write_text(cpp + "\n}  // namespace torch_polar::math\n")
     python_file.write_text(python)

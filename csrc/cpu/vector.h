@@ -4,6 +4,7 @@
 
 #include <cstdint>
 
+#include "cpu/exponential.h"
 #include "math/numbers.h"
 
 #if defined(CPU_CAPABILITY_AVX2) || defined(CPU_CAPABILITY_AVX512)
@@ -50,8 +51,12 @@ struct Vector {
   friend POLAR_INLINE V abs(V x) { return x.raw.abs(); }
   friend POLAR_INLINE V nearest(V x) { return isa::nearest(x.raw); }
   friend POLAR_INLINE V sqrt(V x) { return x.raw.sqrt(); }
-  friend POLAR_INLINE V exp(V x) { return x.raw.exp(); }
-  friend POLAR_INLINE V log(V x) { return x.raw.log(); }
+  friend POLAR_INLINE V exp(V x) { return exp_by_series<T>(x); }
+  friend POLAR_INLINE V log(V x) {
+    const Mask is_normal = x > V(std::numeric_limits<T>::min()) && x < V(math::kInfinity);
+    const V usual = log_by_series<T>(x);
+    return C10_LIKELY(!any(!is_normal)) ? usual : select(is_normal, usual, V(x.raw.log()));
+  }
   friend POLAR_INLINE V sin(V x) { return x.raw.sin(); }
   friend POLAR_INLINE V cos(V x) { return x.raw.cos(); }
   friend POLAR_INLINE V min(V a, V b) { return isa::min(a.raw, b.raw); }

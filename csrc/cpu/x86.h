@@ -242,7 +242,11 @@ POLAR_INLINE Mask<T> compare(Raw<T> a, Raw<T> b) {
 
 template <class T>
 POLAR_INLINE Raw<T> blend(Mask<T> mask, Raw<T> yes, Raw<T> no) {
-  return Raw<T>::blendv(no, yes, mask.bits);
+  // For the intrinsic, GCC 12 first compares the mask with 0 if it is used twice.
+  using Register [[gnu::vector_size(32)]] = T;
+  Register out, a = no, b = yes, bits = mask.bits;
+  asm("vblendvps %3, %2, %1, %0" : "=x"(out) : "x"(a), "x"(b), "x"(bits));
+  return out;
 }
 
 // ATen's interleaving permutes across the halves of a register, which costs more than a complex

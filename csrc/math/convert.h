@@ -72,14 +72,24 @@ POLAR_INLINE Polar<V> from_real(V x) {
   return {abs(x), select(sign_bit(x), V(1), V(0))};
 }
 
+// angle / pi = first - second, to twice the precision of V, unless the angle is huge.
+template <class V>
+POLAR_INLINE Pair<V> in_half_turns(V angle) {
+  const V leading(kIsDouble<V> ? 0x1.45f306dc9c883p-2 : 0x1.45f306p-2);  // 1 / pi, in two parts.
+  const V trailing(kIsDouble<V> ? -0x1.6b01ec5417056p-56 : 0x1.b9391p-27);
+  const V high = angle * leading;
+  return {high, fma(-angle, trailing, fma(-angle, leading, high))};
+}
+
+template <class V>
+POLAR_INLINE auto is_huge(V angle) {
+  return abs(angle) > V(kIsDouble<V> ? 0x1p52 : 0x1p23);
+}
+
 // The phase of an angle in radians, half a turn further where `flipped`; NaN unless it is finite.
 template <class V, class Mask>
 POLAR_INLINE V phase_of(V angle, Mask flipped) {
-  // angle / pi = high - excess, to twice the precision of V, from 1/pi in two parts.
-  const V first(kIsDouble<V> ? 0x1.45f306dc9c883p-2 : 0x1.45f306p-2);
-  const V second(kIsDouble<V> ? -0x1.6b01ec5417056p-56 : 0x1.b9391p-27);
-  const V high = angle * first;
-  const V excess = fma(-angle, second, fma(-angle, first, high));
+  const auto [high, excess] = in_half_turns(angle);
   // `rest` is the offset from the nearer half of the real axis. On the negative half, its sign says
   // on which side of the branch cut the phase lies.
   const V half_turns = whole(high);
@@ -87,8 +97,7 @@ POLAR_INLINE V phase_of(V angle, Mask flipped) {
   const auto odd = nearest(half_turns * V(0.5)) * V(2) != half_turns;
   V phase = select(odd != flipped, rest - copysign(V(1), rest), rest);
   // Two parts are too few if the angle is huge, or so near an axis that the side is in doubt.
-  const auto hard = abs(angle) > V(kIsDouble<V> ? 0x1p52 : 0x1p23) ||
-                    abs(rest) < abs(high) * V(kIsDouble<V> ? 0x1p-102 : 0x1p-44);
+  const auto hard = is_huge(angle) || abs(rest) < abs(high) * V(kIsDouble<V> ? 0x1p-102 : 0x1p-44);
   if (C10_UNLIKELY(any(hard))) {
     const V exact = to_polar(Cart<V>{cos(angle), sin(angle)}).phase;
     phase = select(hard, select(flipped, opposite(exact), exact), phase);
@@ -99,6 +108,16 @@ POLAR_INLINE V phase_of(V angle, Mask flipped) {
 template <class V>
 POLAR_INLINE V phase_of(V angle) {
   return phase_of(angle, V(0) != V(0));
+}
+
+// cos(angle) + i sin(angle). It is quicker than phasor(phase_of(angle)), since it need not tell the
+// sides of the branch cut apart: phasor() is also right up to a quarter beyond 1 and -1.
+template <class V>
+POLAR_INLINE Cart<V> phasor_of(V angle) {
+  const auto [high, excess] = in_half_turns(angle);
+  const Cart<V> unit = phasor(wrap(high) - excess);
+  if (C10_LIKELY(!any(is_huge(angle)))) return unit;
+  return select(is_huge(angle), Cart<V>{cos(angle), sin(angle)}, unit);
 }
 
 template <class V>

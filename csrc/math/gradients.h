@@ -25,7 +25,7 @@ POLAR_INLINE Cart<V> plain_div_plain(Cart<V> a, Cart<V> b) {
 // The gradients of polar(radius, angle) in its two arguments.
 template <class V>
 POLAR_INLINE Pair<V> polar_backward(Cart<V> grad, V radius, V angle) {
-  const Cart<V> turned = textbook_product(grad, phasor(-phase_of(angle)));
+  const Cart<V> turned = textbook_product(grad, phasor_of(-angle));
   return {turned.real, radius * turned.imag};
 }
 

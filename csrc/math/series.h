@@ -56,4 +56,44 @@ POLAR_INLINE V arctangent_series(V u) {
   }
 }
 
+// sinh(r) = r + r u S(u), u = r^2 in [0, 0.122].
+template <class V>
+POLAR_INLINE V sinh_series(V u) {
+  if constexpr (kIsDouble<V>) {
+    // Within 0.0011 eps.
+    return horner(u, 0.16666666666666666, 0.0083333333333285593, 0.00019841269871275581,
+                  2.755725736993761e-06, 2.5104894797294545e-08);
+  } else {
+    // Within 0.00011 eps.
+    return horner(u, 0.166666672, 0.00833318196, 0.00019966859);
+  }
+}
+
+// cosh(r) = 1 + u S(u), u = r^2 in [0, 0.122].
+template <class V>
+POLAR_INLINE V cosh_series(V u) {
+  if constexpr (kIsDouble<V>) {
+    // Within 9.8e-06 eps.
+    return horner(u, 0.5, 0.041666666666666685, 0.0013888888888873283, 2.4801587349095601e-05,
+                  2.755725201131238e-07, 2.0921683592101769e-09);
+  } else {
+    // Within 0.0017 eps.
+    return horner(u, 0.5, 0.0416664965, 0.00139319873);
+  }
+}
+
+// log((1 + s) / (1 - s)) = 2 s + s u S(u), u = s^2 in [0, 0.0296].
+template <class V>
+POLAR_INLINE V logarithm_series(V u) {
+  if constexpr (kIsDouble<V>) {
+    // Within 0.0041 eps.
+    return horner(u, 0.66666666666666663, 0.39999999999739827, 0.28571428684324884,
+                  0.22222203701019208, 0.18183324417821276, 0.15319744693185641,
+                  0.14741994774993553);
+  } else {
+    // Within 0.007 eps.
+    return horner(u, 0.666666687, 0.399894893, 0.295773715);
+  }
+}
+
 }  // namespace torch_polar::math

@@ -127,6 +127,34 @@ def test_log(dtype, device):
     check(to_polar(z).log(), expected, dtype, scale=1 + np.abs(expected))
 
 
+@pytest.mark.parametrize("real", [torch.float32, torch.float64], ids=str)
+def test_exp_and_log_of_reals_from_underflow_to_overflow(real, device):
+    """Subnormal numbers too, whose error is that of their spacing."""
+    info = torch.finfo(real)
+    least, reach = info.tiny * info.eps, 1.3 * np.log(info.max)
+    x = torch.cat((torch.linspace(-reach, reach, N), torch.randn(N), 1e-3 * torch.randn(N)))
+    x = torch.cat((x, torch.tensor([-1e30, 1e30]))).to(device, real)
+    modulus = tp.exp(torch.complex(x, torch.zeros_like(x))).abs()
+    actual, expected = wide(modulus), np.exp(wide(x))
+    fits = expected <= info.max
+    assert np.isposinf(actual[~fits]).all()
+    assert (np.abs(actual - expected) <= 2 * info.eps * expected + least)[fits].all()
+
+    modulus = modulus[(modulus > 0) & modulus.isfinite()]
+    actual, expected = wide(tp.polar(modulus, 0.0).log().real), np.log(wide(modulus))
+    assert (np.abs(actual - expected) <= 2 * info.eps * np.abs(expected)).all()
+
+
+@pytest.mark.parametrize("spread", [0.02, 0.06, 0.18, 0.98])
+def test_gradient_of_polar_at_any_angle(dtype, device, spread):
+    r, t = (real_sample(dtype, device, s).requires_grad_() for s in (0.1, spread))
+    grad = sample(dtype, device, 0.1)
+    by_radius, by_angle = torch.autograd.grad(tp.polar(r, t), (r, t), grad)
+    r, turned = wide(r.detach()), wide(grad) * np.exp(-1j * wide(t.detach()))
+    check(by_radius, turned.real, dtype, scale=np.abs(turned))
+    check(by_angle, r * turned.imag, dtype, scale=np.abs(r * turned))
+
+
 def check_pow(actual, z, w, dtype):
     check(actual, np.exp(w * np.log(z)), dtype, 8 * (1 + np.abs(w) * (1 + np.abs(np.log(z)))))
 

@@ -79,6 +79,21 @@ def test_conversions(dtype, device):
     assert circle.biased == {}
 
 
+@pytest.mark.skipif(not tp.primitives.native, reason="the twins call torch's exp and pow")
+def test_moduli_of_powers(dtype):
+    """Of bases above 1 only, since errors of opposite sign in those below would hide a bias."""
+    x = 2 * torch.rand(N // 8, dtype=torch.float64) ** 1.1
+    x, radius = x.to(dtype.to_real()), x.exp().to(dtype.to_real())
+    z, logarithm = tp.polar(radius, x), np.log(wide(radius))
+    for actual, exponent in [
+        (tp.exp(torch.complex(x, x)), wide(x)),
+        (z**0.75, 0.75 * logarithm),
+        (z**-0.375, -0.375 * logarithm),
+        (z ** (x / 4), wide(x / 4) * logarithm),
+    ]:
+        assert abs((wide(actual.abs()) / np.exp(exponent) - 1).mean()) < LIMIT * eps(dtype)
+
+
 def test_exported_conversions(device):
     class Conversions(torch.nn.Module):
         def forward(self, angle, plain):
