@@ -2,6 +2,8 @@
 
 In each expression a and b are polar and 600 x 500, and x is plain. `row`, `column` and `one` are
 polar and broadcast over those. c and d have a last dimension of 3, and `triple` is one such row.
+`keys` is plain, with 8 heads of 32 pairs for each position, and `table` holds a polar rotation for
+each position and pair. `tall`, `short`, `e` and `f` are polar, with rows of 16 or 32.
 """
 
 from collections.abc import Iterator
@@ -19,6 +21,13 @@ TARGETS = {
     **{f"x * {other}": 0.9 for other in ("row", "column", "one", "row.conj()")},
     "x * a": 0,
     "x / row": 6,
+    "a / x[0]": 1.5,
+    "keys * table[:, None]": 0.95,
+    "keys[:1] * table[:, None]": 0.95,
+    "keys.transpose(1, 2) * table": 0.95,
+    "tall[:, :1] * short[0]": 0.9,
+    "tall[:500, None] * short": 0.9,
+    "e[:, None] * f[:, :, None]": 0.9,
     "a * 0.5": 0.9,
     "a * r": 0.9,
     "a.T * b.T": 0.9,
@@ -47,6 +56,7 @@ WITH_BACKWARD = {
     "grad((a / b).abs(), (a, b), r)": 4,
     "grad((a ** 0.3).real, a, r)": 12,
     "grad(a * b, (a, b), x)": 0,
+    "grad(keys * table.detach()[:, None], keys, keys)": 0.95,
     "grad(a.angle(), a, r)": 0,
     "grad(polar(m, t), (m, t), x)": 0,
     "grad(u.cumprod(1), u, x)": 0,
@@ -62,6 +72,10 @@ def _values(requires_grad: bool) -> dict[str, tuple[object, object]]:
         "column": (ROWS, 1),
         "one": (),
         "triple": (3,),
+        "table": (ROWS, 32),
+        "tall": (10_000, 32),
+        "short": (20, 32),
+        **dict.fromkeys("ef", (1200, 16)),
     }
     u = tp.cis(torch.randn(ROWS, COLUMNS))
     return {
@@ -71,6 +85,9 @@ def _values(requires_grad: bool) -> dict[str, tuple[object, object]]:
         },
         "u": (u.clone().requires_grad_(requires_grad), tp.cart(u).requires_grad_(requires_grad)),
         "x": same(torch.randn(ROWS, COLUMNS, dtype=torch.complex64)),
+        "keys": same(
+            torch.randn(2, ROWS, 8, 32, dtype=torch.complex64, requires_grad=requires_grad)
+        ),
         "r": same(torch.randn(ROWS, COLUMNS)),
         "m": same(torch.rand(ROWS, COLUMNS, requires_grad=requires_grad)),
         "t": same(torch.randn(ROWS, COLUMNS, requires_grad=requires_grad)),

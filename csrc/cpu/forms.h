@@ -51,9 +51,11 @@ template <class T>
 POLAR_INLINE Lanes<T> load_as([[maybe_unused]] Form form, const char* start, int64_t i) {
   const T* from = reinterpret_cast<const T*>(start);
 #ifdef POLAR_HAS_VECTORS
-  if (form == Form::kHalves) return load_halves(reinterpret_cast<const c10::Half*>(start) + i);
-  if (form == Form::kEverySecond) return isa::load_every<2>(from + 2 * i);
-  if (form == Form::kEveryThird) return isa::load_every<3>(from + 3 * i);
+  if constexpr (std::is_same_v<T, float>) {
+    if (form == Form::kHalves) return load_halves(reinterpret_cast<const c10::Half*>(start) + i);
+    if (form == Form::kEverySecond) return isa::load_every<2>(from + 2 * i);
+    if (form == Form::kEveryThird) return isa::load_every<3>(from + 3 * i);
+  }
 #endif
   return load(from + i);
 }
@@ -61,7 +63,9 @@ POLAR_INLINE Lanes<T> load_as([[maybe_unused]] Form form, const char* start, int
 template <class T>
 POLAR_INLINE void store_as([[maybe_unused]] Form form, char* start, int64_t i, Lanes<T> x) {
 #ifdef POLAR_HAS_VECTORS
-  if (form == Form::kHalves) return store_halves(reinterpret_cast<c10::Half*>(start) + i, x);
+  if constexpr (std::is_same_v<T, float>) {
+    if (form == Form::kHalves) return store_halves(reinterpret_cast<c10::Half*>(start) + i, x);
+  }
 #endif
   store<T>(reinterpret_cast<T*>(start) + i, x);
 }

@@ -12,11 +12,12 @@
 namespace torch_polar::cpu::CPU_CAPABILITY {
 namespace {
 
-// `rows` by `columns` numbers of `width` components each. Strides are in bytes.
+// `layers` by `rows` by `columns` numbers of `width` components each. Strides are in bytes.
 struct Block {
   char* data;
   c10::ScalarType type;
-  int64_t width, columns, column_stride, rows = 1, row_stride = 0;
+  int64_t width, columns, column_stride, rows = 1, row_stride = 0, layers = 1, layer_stride = 0;
+  int64_t gap = 0;  // In the buffer, the numbers that are skipped after each row.
 };
 
 template <class To, class From>
@@ -65,7 +66,8 @@ std::pair<int64_t, int64_t> transpose_tiles([[maybe_unused]] const Block& block,
     using Element = std::conditional_t<kWidth == 1, T, double>;  // A complex float moves as one.
     constexpr int64_t kRows = 16 / sizeof(Element), kColumns = 2 * kRows;
     const int64_t rows = block.rows / kRows * kRows, columns = block.columns / kColumns * kColumns;
-    const int64_t from_pitch = block.column_stride / sizeof(Element), to_pitch = block.columns;
+    const int64_t from_pitch = block.column_stride / sizeof(Element),
+                  to_pitch = block.columns + block.gap;
     const Element* from = reinterpret_cast<const Element*>(block.data);
     Element* to = reinterpret_cast<Element*>(buffer);
     for (int64_t column = 0; column < columns; column += kColumns) {
@@ -82,62 +84,88 @@ std::pair<int64_t, int64_t> transpose_tiles([[maybe_unused]] const Block& block,
 // Gathering a block of several rows may overwrite this many numbers after it in the buffer.
 constexpr int64_t kGatherSlack = 8;
 
+// Calls `use` for each row in turn, with its first number in the block and in the buffer.
+template <int kWidth, class T, class Use>
+POLAR_INLINE void for_each_row(const Block& block, T* buffer, Use use) {
+  for (int64_t layer = 0; layer < block.layers; ++layer) {
+    char* start = block.data + layer * block.layer_stride;
+    for (int64_t row = 0; row < block.rows; ++row, buffer += (block.columns + block.gap) * kWidth)
+      use(start + row * block.row_stride, buffer);
+  }
+}
+
+// Gathers a block in which each row repeats one number. A short row is filled by one store of a
+// fixed width, whose excess the next row overwrites.
+template <int kWidth, class Stored, class T>
+void fill_rows(const Block block, T* __restrict buffer) {
+  const auto fill = [&](auto count) {
+    for_each_row<kWidth>(block, buffer, [&](const char* start, T* dense) {
+      const Stored* number = reinterpret_cast<const Stored*>(start);
+      const T parts[] = {static_cast<T>(number[0]), static_cast<T>(number[kWidth - 1])};
+      for (int64_t i = 0; i < count; i += kWidth) std::copy_n(parts, kWidth, dense + i);
+    });
+  };
+  const int64_t length = block.columns * kWidth;
+  if (block.columns == kLanes<T>)
+    return fill(std::integral_constant<int64_t, kLanes<T> * kWidth>());
+  if (block.rows * block.layers == 1 || length > kGatherSlack) return fill(length);
+  if (length > 4) return fill(std::integral_constant<int64_t, kGatherSlack>());
+  fill(std::integral_constant<int64_t, 4>());
+}
+
 // Copies block to buffer or, if kOut, buffer to block.
 template <bool kOut, int kWidth, class Stored, class T>
 void transfer(const Block block, T* __restrict buffer) {
   constexpr int64_t kSize = sizeof(Stored);
-  const auto at = [&](int64_t row, int64_t column) {
-    return reinterpret_cast<Stored*>(block.data + row * block.row_stride +
-                                     column * block.column_stride);
-  };
-  const auto move = [&](int64_t row, int64_t column) {
-    T* dense = buffer + (row * block.columns + column) * kWidth;
+  // Takes a row of the block and the same row of the buffer.
+  const auto move = [&](char* start, T* dense, int64_t column) {
+    Stored* number = reinterpret_cast<Stored*>(start + column * block.column_stride);
     for (int k = 0; k < kWidth; ++k) {
       if constexpr (kOut)
-        at(row, column)[k] = static_cast<Stored>(dense[k]);
+        number[k] = static_cast<Stored>(dense[column * kWidth + k]);
       else
-        dense[k] = static_cast<T>(at(row, column)[k]);
+        dense[column * kWidth + k] = static_cast<T>(number[k]);
     }
   };
-  if (!kOut && block.column_stride == 0) {
-    // Each row repeats one number. A short row is filled by one store of a fixed width, whose
-    // excess the next row overwrites.
-    const int64_t pitch = block.columns * kWidth;
-    const auto fill_rows = [&](auto count) {
-      for (int64_t row = 0; row < block.rows; ++row) {
-        const T parts[] = {static_cast<T>(at(row, 0)[0]), static_cast<T>(at(row, 0)[kWidth - 1])};
-        for (int64_t i = 0; i < count; ++i) buffer[row * pitch + i] = parts[i % kWidth];
-      }
-    };
-    if (block.rows == 1 || pitch > kGatherSlack) return fill_rows(pitch);
-    if (pitch > 4) return fill_rows(std::integral_constant<int64_t, kGatherSlack>());
-    return fill_rows(std::integral_constant<int64_t, 4>());
+  if constexpr (!kOut) {
+    if (block.column_stride == 0) return fill_rows<kWidth, Stored>(block, buffer);
   }
   // A transposed or narrow block is walked column by column.
-  const bool rows_are_nearer = block.row_stride != 0 && block.row_stride < block.column_stride;
-  if (block.rows > 1 && (rows_are_nearer || block.columns < 8)) {
+  const bool rows_are_nearer =
+      block.rows > 1 && block.row_stride != 0 && block.row_stride < block.column_stride;
+  if (rows_are_nearer || (block.rows * block.layers > 1 && block.columns < 8)) {
     std::pair<int64_t, int64_t> done{0, 0};
-    if (!kOut && block.row_stride == kWidth * kSize)
+    if (!kOut && block.row_stride == kWidth * kSize && block.layers == 1)
       done = transpose_tiles<kWidth, Stored>(block, buffer);
-    for (int64_t column = 0; column < block.columns; ++column) {
-      for (int64_t row = column < done.second ? done.first : 0; row < block.rows; ++row)
-        move(row, column);
+    const int64_t pitch = (block.columns + block.gap) * kWidth;
+    for (int64_t column = done.first == block.rows ? done.second : 0; column < block.columns;
+         ++column) {
+      for (int64_t row = column < done.second ? done.first : 0; row < block.rows; ++row) {
+        char* start = block.data + row * block.row_stride;
+        if (block.layers == 1) {
+          move(start, buffer + row * pitch, column);
+          continue;
+        }
+        for (int64_t layer = 0; layer < block.layers; ++layer)
+          move(start + layer * block.layer_stride, buffer + (layer * block.rows + row) * pitch,
+               column);
+      }
     }
     return;
   }
-  for (int64_t row = 0; row < block.rows; ++row) {
-    T* dense = buffer + row * block.columns * kWidth;
+  for_each_row<kWidth>(block, buffer, [&](char* start, T* dense) {
+    Stored* numbers = reinterpret_cast<Stored*>(start);
     if (block.column_stride == kWidth * kSize) {
       if constexpr (kOut)
-        convert_run(at(row, 0), dense, block.columns * kWidth);
+        convert_run(numbers, dense, block.columns * kWidth);
       else
-        convert_run(dense, at(row, 0), block.columns * kWidth);
+        convert_run(dense, numbers, block.columns * kWidth);
     } else if (!kOut && kWidth == 1) {
-      gather_run(dense, at(row, 0), block.column_stride / kSize, block.columns);
+      gather_run(dense, numbers, block.column_stride / kSize, block.columns);
     } else {
-      for (int64_t column = 0; column < block.columns; ++column) move(row, column);
+      for (int64_t column = 0; column < block.columns; ++column) move(start, dense, column);
     }
-  }
+  });
 }
 
 template <bool kOut, class Stored, class T>

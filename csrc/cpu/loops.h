@@ -48,9 +48,15 @@ struct Pointwise {
   std::array<bool, kMaxTensors> negated;
 };
 
-// Takes the arguments of a TensorIterator 2-d loop.
+struct Dimension {
+  int64_t size = 1;
+  std::array<int64_t, kMaxTensors> strides{};  // Of each tensor, in bytes.
+};
+
+// Runs over three dimensions, innermost first. `data` has the first element of each tensor.
 POLAR_DECLARE_LOOP(void pointwise_loop(const Pointwise& job, char* const* data,
-                                       const int64_t* strides, int64_t columns, int64_t rows))
+                                       const Dimension& columns, const Dimension& rows,
+                                       const Dimension& layers))
 
 // Products along lines of `length` elements. The tensors are the two planes of the output, then
 // those of the input; `steps` are their strides along a line, in bytes.

@@ -50,11 +50,21 @@ POLAR_INLINE Polar<V> real_div(V a, Polar<V> b) {
 }
 
 template <class V>
-POLAR_INLINE Cart<V> div_plain(Polar<V> a, Cart<V> b) {
-  return cart(div(a, to_polar(b)));
+POLAR_INLINE Cart<V> cart_of_div(Polar<V> a, Polar<V> b) {
+  return cart(div(a, b));
 }
 
-// a / b, given the conjugate of b's phasor.
+template <class V>
+POLAR_INLINE Cart<V> div_plain(Polar<V> a, Cart<V> b) {
+  return cart_of_div(a, to_polar(b));
+}
+
+template <class V>
+POLAR_INLINE Cart<V> inverse_phasor(V phase) {
+  return phasor(-phase);
+}
+
+// a / b, given b's magnitude and the inverse of its phasor.
 template <class V>
 POLAR_INLINE Cart<V> plain_div_unit(Cart<V> a, V magnitude, Cart<V> unit) {
   const Cart<V> turned = textbook_product(a, unit);
@@ -66,7 +76,7 @@ POLAR_INLINE Cart<V> plain_div_unit(Cart<V> a, V magnitude, Cart<V> unit) {
 
 template <class V>
 POLAR_INLINE Cart<V> plain_div(Cart<V> a, Polar<V> b) {
-  return plain_div_unit(a, b.magnitude, phasor(-b.phase));
+  return plain_div_unit(a, b.magnitude, inverse_phasor(b.phase));
 }
 
 template <class V>
@@ -103,7 +113,9 @@ POLAR_INLINE V modulus(V magnitude) {
 // e^x with this phase. A NaN phase spoils the number, unless x alone makes it 0 or inf.
 template <class V>
 POLAR_INLINE Polar<V> from_logarithm(V x, V phase) {
-  return {select(is_nan(phase) && is_finite(x), phase, exp(x)), phase};
+  const V magnitude = exp(x);
+  if (C10_LIKELY(!any(is_nan(phase)))) return {magnitude, phase};
+  return {select(is_nan(phase) && is_finite(x), phase, magnitude), phase};
 }
 
 template <class V>
@@ -146,9 +158,12 @@ template <class V>
 POLAR_INLINE Polar<V> pow_plain(Polar<V> z, Cart<V> w) {
   const V x = log(z.magnitude), phase = visible_phase(z);
   const auto is_real = w.imag == V(0);
-  // A real exponent has no cross terms, even where x is infinite or the phase is lost.
-  const V shrink = select(is_real, V(0), w.imag * times_pi(phase));
-  const V twist = select(is_real, V(-0.0), w.imag * over_pi(x));
+  V shrink = w.imag * times_pi(phase), twist = w.imag * over_pi(x);
+  if (C10_UNLIKELY(any(is_real))) {
+    // A real exponent has no cross terms, even where x is infinite or the phase is lost.
+    shrink = select(is_real, V(0), shrink);
+    twist = select(is_real, V(-0.0), twist);
+  }
   const Polar<V> out = from_logarithm(mad(w.real, x, -shrink), wrap(mad(w.real, phase, twist)));
   if (!any(is_real)) return out;
   return select(is_real && is_low_power(w.real), low_power(z, w.real), out);

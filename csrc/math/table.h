@@ -29,6 +29,8 @@
   _(div_real, div_real, false)                   \
   _(real_div, real_div, false)                   \
   _(div_plain, div_plain, false)                 \
+  _(cart_of_div, cart_of_div, false)             \
+  _(inverse_phasor, inverse_phasor, false)       \
   _(plain_div, plain_div, false)                 \
   _(plain_div_unit, plain_div_unit, false)       \
   _(pow, pow, false)                             \

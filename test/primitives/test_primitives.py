@@ -1,11 +1,13 @@
 """Every primitive against its twin, in every layout, and with bad arguments."""
 
+import contextlib
 import itertools
+import math
 
 import pytest
 import torch
 from common import assert_same_bits, random_polar
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import torch_polar as tp
@@ -21,7 +23,7 @@ def inputs(primitive, shape, real=torch.float32, device="cpu"):
     tensors = []
     for name, kind in primitive.operands.items():
         z = torch.randn(shape, dtype=real.to_complex())
-        x = z.abs() if name == "magnitude" else z.real.clone()
+        x = {"magnitude": z.abs(), "phase": z.angle() / 3.15}.get(name, z.real.clone())
         tensors += {Planes: [z.abs(), z.angle() / 3.15], Parts: [z]}.get(kind, [x])
     return [tensor.to(device) for tensor in tensors]
 
@@ -103,6 +105,8 @@ SHAPES = [
     (5, 4, 3),
     (2, 600),
     (40, 3, 21),
+    (70, 4, 16),
+    (9, 2, 3, 2, 12),
 ]
 
 
@@ -150,23 +154,79 @@ def test_layouts_that_have_their_own_loads(name, real, shape):
             assert torch.equal(*(t.to(torch.complex128) for t in (a, e)))
 
 
-@pytest.mark.parametrize("columns", [5, 16, 53, 70])
-def test_writing_in_place_takes_each_factor_once(columns, dtype):
-    z, w = random_polar(9, 80, dtype=dtype), random_polar(columns, dtype=dtype)
-    expected = z.clone()
-    expected[:, 3 : 3 + columns] = z[:, 3 : 3 + columns] * w
-    z[:, 3 : 3 + columns].mul_(w)
+@needs_native
+@pytest.mark.parametrize("name", ["div", "mul_plain", "pow_real"])
+@pytest.mark.parametrize("real", [torch.float16, torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("shape", [(70, 1027), (2, 133, 1100), (3, 35, 50)], ids=str)
+def test_a_transposed_operand_that_takes_several_tiles(name, real, shape):
+    primitive = getattr(pointwise, name)
+    dense = [t.to(real.to_complex() if t.is_complex() else real) for t in inputs(primitive, shape)]
+    tensors = [*dense[:2], *(t.mT.contiguous().mT for t in dense[2:])]
+    for a, e in zip(run(primitive.op, tensors, real), run(primitive.op, dense, real), strict=True):
+        assert torch.equal(*(t.to(torch.complex128) for t in (a, e)))
+
+
+@pytest.mark.parametrize("columns", [5, 16, 21, 53, 70])
+@pytest.mark.parametrize("factor", ["row", "row in each layer", "column"])
+def test_writing_in_place_takes_each_factor_once(columns, factor, dtype):
+    shape = {"row": (columns,), "row in each layer": (4, 1, columns), "column": (9, 1)}[factor]
+    z, w = random_polar(4, 10, 80, dtype=dtype), random_polar(*shape, dtype=dtype)
+    expected, window = z.clone(), (..., slice(1, None), slice(3, 3 + columns))
+    expected[window] = z[window] * w
+    z[window].mul_(w)
     assert_same_bits(z, expected)
 
 
+@contextlib.contextmanager
+def on_threads(count):
+    original = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(original)
+
+
+@st.composite
+def broadcast_shapes(draw):
+    """Two shapes, of which at least one has each dimension's full size."""
+    sizes = st.sampled_from([2, 3, 8, 12, 32, 50, 301, 2500])
+    shape = draw(st.lists(sizes, min_size=2, max_size=5))
+    while math.prod(shape) > 150_000:
+        shape[shape.index(max(shape))] //= 3
+    pairs = [draw(st.sampled_from([(n, n), (n, 1), (1, n)])) for n in shape]
+    return tuple(zip(*pairs, strict=True))
+
+
 @needs_native
-@pytest.mark.parametrize("conj", [False, True])
-def test_converting_a_broadcast_operand_once_keeps_the_bits(conj, dtype):
-    z, w = random_polar(64, dtype=dtype), torch.randn(100, 64, dtype=dtype)
-    z[:3] = torch.tensor([0, torch.inf, torch.nan])
-    z, w = (z.conj(), w.conj()) if conj else (z, w)
-    assert_same_bits(w * z, w * z.repeat(100, 1))
-    assert_same_bits(w / z, w / z.repeat(100, 1))
+@settings(max_examples=150)
+@given(
+    st.sampled_from(["mul", "mul_plain", "plain_div", "div_plain", "plain_div_plain", "pow"]),
+    broadcast_shapes(),
+    st.sampled_from([torch.float32, torch.float64]),
+    st.booleans(),
+    st.sampled_from([1, 3]),
+)
+@example("mul_plain", ((700, 1, 12), (2, 700, 6, 12)), torch.float32, True, 3)
+@example("plain_div", ((60, 2500), (2500,)), torch.float32, True, 3)
+@example("div_plain", ((900, 2, 40), (900, 1, 40)), torch.float64, True, 3)
+@example("mul_plain", ((17_000,), (3, 17_000)), torch.float32, False, 1)
+@example("pow", ((50, 70), (50, 1)), torch.float32, True, 1)
+def test_broadcasting_keeps_the_bits(name, shapes, real, conj, threads):
+    """All but `mul` convert a broadcast operand in a pass of its own."""
+    primitive = getattr(pointwise, name)
+    count = 2 if next(iter(primitive.operands.values())) is Planes else 1
+    first, second = (inputs(primitive, shape, real) for shape in shapes)
+    tensors = [*first[:count], *second[count:]]
+    for tensor in (tensors[0], tensors[count]):
+        for special in (0, torch.inf, torch.nan)[: tensor.numel() // 4]:
+            tensor.view(-1)[torch.randint(tensor.numel(), ())] = special
+    for k in (count - 1, -1) if conj else ():
+        tensors[k] = tensors[k].conj() if tensors[k].is_complex() else torch._neg_view(tensors[k])
+    dense = [t.resolve_conj().resolve_neg().contiguous() for t in torch.broadcast_tensors(*tensors)]
+    with on_threads(threads):
+        actual = run(primitive.op, tensors, real)
+    assert_all_same_bits(actual, run(primitive.op, dense, real))
 
 
 @needs_native
@@ -174,17 +234,11 @@ def test_bits_do_not_depend_on_the_thread_count():
     z = tp.polar(1 + 1e-3 * torch.randn(301, 701), torch.randn(301, 701))
 
     def results(threads):
-        torch.set_num_threads(threads)
-        return [z * z, z**z, cart_t(z), z.prod(), z.prod(0), z.prod(1), z.cumprod(0), z.cumprod(1)]
+        with on_threads(threads):
+            products = z.prod(), z.prod(0), z.prod(1), z.cumprod(0), z.cumprod(1)
+            return [z * z, z**z, tp.cart(z.t()[::2]), *products]
 
-    def cart_t(z):
-        return tp.cart(z.t()[::2])
-
-    original = torch.get_num_threads()
-    try:
-        assert_all_same_bits(results(3), results(1))
-    finally:
-        torch.set_num_threads(original)
+    assert_all_same_bits(results(3), results(1))
 
 
 @every_primitive
@@ -235,6 +289,7 @@ def test_products_check_their_arguments(op):
         "z * w",
         "z * z.conj()",
         "w / z",
+        "w.view(50, 4, 200) * z[:50, None]",
         "z * mask",
         "z.t() ** 0.3",
         "z / z[0]",

@@ -208,8 +208,18 @@ def real_div(a: Tensor, b: Planes) -> Planes:
 
 
 @Primitive
+def cart_of_div(a: Planes, b: Planes) -> Parts:
+    return cart.twin(div.twin(a, b))
+
+
+@Primitive
 def div_plain(a: Planes, b: Parts) -> Parts:
-    return cart.twin(div.twin(a, to_polar.twin(b)))
+    return cart_of_div.twin(a, to_polar.twin(b))
+
+
+@Primitive
+def inverse_phasor(phase: Tensor) -> Parts:
+    return phasor(-phase)
 
 
 @Primitive
@@ -221,7 +231,7 @@ def plain_div_unit(a: Parts, magnitude: Tensor, unit: Parts) -> Parts:
 
 @Primitive
 def plain_div(a: Parts, b: Planes) -> Parts:
-    return plain_div_unit.twin(a, b.magnitude, phasor(-b.phase))
+    return plain_div_unit.twin(a, b.magnitude, inverse_phasor.twin(b.phase))
 
 
 mul_plain_conj, plain_div_conj = mul_plain.conjugating(), plain_div.conjugating()
