@@ -43,7 +43,7 @@ def _panel(axes: Axes, results: list[Result], labels: list[str], ticks: list[flo
 
 
 def draw(ops: list[Result], programs: list[Result], caption: str, path: Path) -> None:
-    figure = Figure(figsize=(10, 4.8), layout="constrained")
+    figure = Figure(figsize=(10, 6), layout="constrained")
     left, right = figure.subplots(1, 2)
     _panel(left, ops, ["complex64"], [1, 3, 10, 30, 100])
     left.set_title("One op on a million complex64 elements\nagainst the faster of torch and NumPy")

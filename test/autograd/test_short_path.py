@@ -44,7 +44,7 @@ CONVERTED = [
     *("a + b", "x - a", "a.conj() - row", "1j - a", "r + a", "a + 2", "torch.sub(a, b)"),
     *("a.add(b, alpha=2)", "a.sum(0)", "a.mean(dim=1)", "torch.fft.fft(a)", "a.sin()"),
     *("a @ x", "x @ a.mH", "a @ b", "a[:, ::2].T @ row", "torch.nn.functional.linear(x, a, row)"),
-    *("torch.einsum('ij,kj->ki', a, x)", "torch.cat((a, x))"),
+    *("torch.einsum('ij,kj->ki', a, x)", "torch.cat((a, x))", "a.diff(dim=0)", "a.diff(n=0)"),
     *("a.real * r", "a.imag**2", "r / a.real", "torch.view_as_real(a).square()"),
     *("torch.stack((a.real, a.imag))", "(x * 1).add_(a, alpha=2)"),
 ]

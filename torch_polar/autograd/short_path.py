@@ -49,7 +49,7 @@ FAMILIES = {
         clone reshape flatten cat concat concatenate stack flip roll repeat index_select gather
     """,
     "convert_linear": """
-        add sub subtract rsub sum mean cumsum trace eq ne equal isclose allclose
+        add sub subtract rsub sum mean cumsum diff trace eq ne equal isclose allclose
         fft_fft fft_ifft fft_fft2 fft_ifft2 fft_fftn fft_ifftn fft_rfft fft_irfft fft_rfft2
         fft_irfft2 fft_rfftn fft_irfftn
     """,
