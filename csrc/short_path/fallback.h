@@ -146,10 +146,11 @@ inline THPObjectPtr move_planes(const Call& call) {
   THPObjectPtr result =
       new_polar_tensor(magnitude, !is_list && first->is_conj() ? phase.neg_() : phase);
   if (!records) return result;
-  // The derivative of a move reads no values, so torch can record it for blank tensors.
-  const at::Tensor history = moved([](PyObject* z) {
-    return linked(at::empty(THPVariable_Unpack(z).sizes(), THPVariable_Unpack(z).options()),
-                  THPVariable_Unpack(z));
+  // The derivative of a move reads no values, so torch can record it for blank tensors. Some ops
+  // save theirs, which therefore has one element.
+  const at::Tensor history = moved([](PyObject* polar) {
+    const at::Tensor& z = THPVariable_Unpack(polar);
+    return linked(at::empty_strided(z.sizes(), at::DimVector(z.dim(), 0), z.options()), z);
   });
   linked(THPVariable_Unpack(result.get()), history);
   return result;

@@ -37,7 +37,8 @@ inline THPObjectPtr compute(const Operation& operation, Arguments arguments, Ope
   const at::Tensor& output = THPVariable_Unpack(result.get());
   torch::autograd::set_history(output, node);
   if (node->saves(kResult)) {
-    THPObjectPtr alias = view_of(result.get(), [](const at::Tensor& z) { return z.detach(); });
+    const auto detach = [](const at::Tensor& z) { return z.detach(); };
+    THPObjectPtr alias = is_polar(result.get()) ? view_of(result.get(), detach) : THPObjectPtr();
     node->saved[kResult] = {alias ? THPVariable_Unpack(alias.get()) : output.detach(), false};
   }
   return result;

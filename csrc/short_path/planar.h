@@ -148,7 +148,7 @@ inline THPObjectPtr adopt(const at::Tensor& wrapper, THPObjectPtr capsule) {
 }
 
 // As PolarTensor._from_planes, for new planes.
-inline THPObjectPtr new_polar_tensor(const at::Tensor& magnitude, const at::Tensor& phase) {
+inline THPObjectPtr new_polar_tensor(at::Tensor magnitude, at::Tensor phase) {
   static bool has_patched = false;  // The first polar tensor installs the patches of torch.
   if (C10_UNLIKELY(!has_patched)) {
     THPObjectPtr patches = checked(PyImport_ImportModule("torch_polar._compat.patches"));
@@ -164,7 +164,7 @@ inline THPObjectPtr new_polar_tensor(const at::Tensor& magnitude, const at::Tens
       c10::scalarTypeToTypeMeta(c10::toComplexType(phase.scalar_type())));
   wrapper.unsafeGetTensorImpl()->set_sizes_and_strides(phase.sizes(), phase.strides(),
                                                        phase.storage_offset());
-  return adopt(wrapper, capsule_of({magnitude, phase}));
+  return adopt(wrapper, capsule_of({std::move(magnitude), std::move(phase)}));
 }
 
 }  // namespace torch_polar::python

@@ -58,8 +58,9 @@ class Reconvert final : public torch::autograd::SavedVariableHooks {
 
   at::Tensor call_unpack_hook() override {
     at::Tensor z = original_.unpack();  // It raises if z has been written to since.
-    if (at::GradMode::is_enabled() && (is_whole_ || has_same_strides_)) {
-      // The graph of this backward pass would save a copy in turn.
+    const bool can_view = has_same_strides_ && is_laid_alike(z, conversion_.planes.first);
+    if (at::GradMode::is_enabled() && (is_whole_ || can_view)) {
+      // The graph of this backward pass would keep a copy, so it gets z itself.
       if (!is_whole_)
         z = z.as_strided(view_.sizes, view_.strides, z.storage_offset() + view_.offset);
       return conj_ ? z.conj() : z;

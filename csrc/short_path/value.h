@@ -74,14 +74,14 @@ inline at::Tensor tensor_of(const Value& x) {
   return x.is_number() ? number_tensor(std::conj(number_in(x.first))) : x.first.conj();
 }
 
-inline THPObjectPtr object_of(const Value& x) {
+inline THPObjectPtr object_of(Value x) {
   if (x.is_number()) {
     const c10::complex<double> z = number_in(tensor_of(x));
     return checked(x.kind == Value::kReal ? PyFloat_FromDouble(z.real())
                                           : PyComplex_FromDoubles(z.real(), z.imag()));
   }
-  if (!x.is_polar()) return checked(THPVariable_Wrap(tensor_of(x)));
-  THPObjectPtr z = new_polar_tensor(x.first, x.second);
+  if (!x.is_polar()) return checked(THPVariable_Wrap(x.conj ? tensor_of(x) : std::move(x.first)));
+  THPObjectPtr z = new_polar_tensor(std::move(x.first), std::move(x.second));
   if (x.conj) THPVariable_Unpack(z.get())._set_conj(true);
   return z;
 }

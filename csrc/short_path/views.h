@@ -34,10 +34,9 @@ inline THPObjectPtr finish_view(PyObject* base, const c10::IValue& result) {
   return tuple;
 }
 
-// `make` takes the wrapper, and must do nothing but take views of it.
+// `base` is ordinary. `make` takes the wrapper, and must do nothing but take views of it.
 template <class Make>
 THPObjectPtr view_of(PyObject* base, Make make) {
-  if (!is_ordinary_planar(base)) return {};
   const auto views = [&] {
     const c10::impl::ExcludeDispatchKeyGuard no_python(c10::python_ks);
     return make(THPVariable_Unpack(base));
@@ -139,7 +138,7 @@ inline std::optional<at::indexing::TensorIndex> basic_index_of(PyObject* item) {
 }
 
 inline THPObjectPtr get_item(Arguments arguments) {
-  if (arguments.size() != 2 || !is_planar(arguments[0])) return {};
+  if (arguments.size() != 2 || !is_ordinary_planar(arguments[0])) return {};
   const Arguments items =
       PyTuple_CheckExact(arguments[1]) ? items_of(arguments[1]) : arguments.slice(1);
   if (items.empty() || THPVariable_Unpack(arguments[0]).dim() == 0) return {};

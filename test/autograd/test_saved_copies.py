@@ -43,6 +43,22 @@ def test_no_more_memory_is_kept(use):
     assert 0 < kept <= bytes_kept(lambda: [use(plain, x) for _ in range(10)])
 
 
+def test_nor_by_a_move():
+    z, plain, _ = operands()
+    index = torch.tensor([[1, 0]])
+    kept = bytes_kept(lambda: [z.gather(1, index) for _ in range(10)])
+    assert kept < plain.nbytes
+
+
+def test_indexing_a_conjugate_copies_only_what_it_picks():
+    z, plain = pair(1000, SIZE)
+    index = torch.tensor([7, 2])
+    with torch.profiler.profile(profile_memory=True) as profile:
+        picked = z.conj()[index]
+    assert max(event.self_cpu_memory_usage for event in profile.events()) <= picked.nbytes
+    assert_close(picked, plain[index].conj())
+
+
 def test_nor_in_the_graph_of_a_backward_pass():
     z, plain, x = operands()
 

@@ -70,6 +70,8 @@ MOVES = [
     *("a.clone()", "a.T.clone()", "torch.cat((a, b), dim=1)", "torch.stack([a, b.conj()])"),
     *("a.flip(0)", "a.roll(1, 1)", "row.repeat(2, 1)", "a.T.reshape(-1)", "a.conj().flip(0)"),
     *("a[:, [2, 0]]", "a[r > 0]", "a.conj()[torch.tensor([1, 1])]", "a.gather(0, r.argsort(0))"),
+    *("a.take(torch.tensor([3, 1]))", "a.masked_select(r > 0)", "row.tile(2)", "row.diag_embed()"),
+    *("torch.hstack((a, b))", "torch.vstack((a, row))", "a.index_select(1, torch.tensor([1, 1]))"),
     *("torch.kron(a[:2], b[1:3].conj())", "torch.outer(row, a[0])"),
 ]
 WITHOUT_GRADIENT = [

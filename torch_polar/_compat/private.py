@@ -60,6 +60,7 @@ can_set_data = _if_present(lambda: torch._has_compatible_shallow_copy_type)
 copy_with_strides = _if_present(lambda: torch.ops.prims.copy_strided.default)
 elementwise_strides = _if_present(lambda: torch._prims_common.compute_elementwise_output_strides)
 format_values = _if_present(lambda: torch._tensor_str._tensor_str)
+native_einsum = _if_present(lambda: torch._C._VariableFunctions.einsum)  # type: ignore[attr-defined]
 native_pad = _if_present(lambda: torch._C._nn.pad)  # What Dynamo records for F.pad.
 no_functionalization = _if_present(lambda: functional_tensor.disable_functional_mode)
 swap_implementations = _if_present(lambda: torch._C._swap_tensor_impl)

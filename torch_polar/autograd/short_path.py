@@ -46,7 +46,8 @@ FAMILIES = {
     "get_item": "__getitem__",
     "index_planes": "__getitem__",
     "move_planes": """
-        clone reshape flatten cat concat concatenate stack flip roll repeat index_select gather
+        clone reshape flatten cat concat concatenate stack flip roll repeat index_select gather take
+        masked_select tile hstack vstack diag_embed
     """,
     "convert_linear": """
         add sub subtract rsub sum mean cumsum diff trace eq ne equal isclose allclose
@@ -107,6 +108,10 @@ def _has_sum(equation: str) -> bool:
 def einsum(equation: Any, *operands: Any) -> Any:
     if not isinstance(equation, str) or not _has_sum(equation):
         return NotImplemented
+    if len(operands) == 2:  # Torch's Python wrapper has no order of contraction to choose.
+        return primitives.shortcut(
+            "serve", "convert", private.native_einsum, (equation, operands), {}
+        )
     return primitives.shortcut("serve", "convert", torch.einsum, (equation, *operands), {})
 
 
