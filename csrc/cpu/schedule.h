@@ -8,6 +8,7 @@ namespace torch_polar::cpu {
 // The least number of elements that torch itself splits among threads.
 constexpr int64_t kGrain = at::internal::GRAIN_SIZE;
 
+// Writes the outputs of `job`, on several threads if it is large.
 void run_pointwise(const Pointwise& job, const Layout& layout);
 
 }  // namespace torch_polar::cpu
