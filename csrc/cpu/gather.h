@@ -56,29 +56,31 @@ void gather_run(To* __restrict to, const From* __restrict from, int64_t step, in
   for (int64_t i = 0; i < count; ++i) to[i] = static_cast<To>(from[i * step]);
 }
 
-// Gathers a block whose columns are dense, as many whole tiles of it as fit. Returns how many rows
-// and columns it has moved; the caller moves the rest.
+// Gathers one layer whose columns are dense, in small tiles. Returns false if no tile fits it.
+// Inlined, its loop would lose the registers that it needs for addresses.
 template <int kWidth, class Stored, class T>
-std::pair<int64_t, int64_t> transpose_tiles([[maybe_unused]] const Block& block,
-                                            [[maybe_unused]] T* buffer) {
+C10_NOINLINE bool try_transposing([[maybe_unused]] const Block& block, [[maybe_unused]] T* buffer) {
 #ifdef POLAR_HAS_VECTORS
   if constexpr (std::is_same_v<Stored, T> && kWidth * sizeof(T) <= sizeof(double)) {
     using Element = std::conditional_t<kWidth == 1, T, double>;  // A complex float moves as one.
     constexpr int64_t kRows = 16 / sizeof(Element), kColumns = 2 * kRows;
-    const int64_t rows = block.rows / kRows * kRows, columns = block.columns / kColumns * kColumns;
+    const int64_t last_row = block.rows - kRows, last_column = block.columns - kColumns;
+    if (last_row < 0 || last_column < 0) return false;
     const int64_t from_pitch = block.column_stride / sizeof(Element),
                   to_pitch = block.columns + block.gap;
-    const Element* from = reinterpret_cast<const Element*>(block.data);
-    Element* to = reinterpret_cast<Element*>(buffer);
-    for (int64_t column = 0; column < columns; column += kColumns) {
-      for (int64_t row = 0; row < rows; row += kRows)
-        isa::transpose_tile(from + column * from_pitch + row, from_pitch,
-                            to + row * to_pitch + column, to_pitch);
+    // The last tiles each way overlap their neighbours.
+    for (int64_t next = 0; next < last_column + kColumns; next += kColumns) {
+      const int64_t column = std::min(next, last_column);
+      const Element* from = reinterpret_cast<const Element*>(block.data) + column * from_pitch;
+      Element* to = reinterpret_cast<Element*>(buffer) + column;
+      for (int64_t row = 0; row < last_row; row += kRows)
+        isa::transpose_tile(from + row, from_pitch, to + row * to_pitch, to_pitch);
+      isa::transpose_tile(from + last_row, from_pitch, to + last_row * to_pitch, to_pitch);
     }
-    return {rows, columns};
+    return true;
   }
 #endif
-  return {0, 0};
+  return false;
 }
 
 // Gathering a block of several rows may overwrite this many numbers after it in the buffer.
@@ -134,21 +136,21 @@ void transfer(const Block block, T* __restrict buffer) {
   const bool rows_are_nearer =
       block.rows > 1 && block.row_stride != 0 && block.row_stride < block.column_stride;
   if (rows_are_nearer || (block.rows * block.layers > 1 && block.columns < 8)) {
-    std::pair<int64_t, int64_t> done{0, 0};
-    if (!kOut && block.row_stride == kWidth * kSize && block.layers == 1)
-      done = transpose_tiles<kWidth, Stored>(block, buffer);
-    const int64_t pitch = (block.columns + block.gap) * kWidth;
-    for (int64_t column = done.first == block.rows ? done.second : 0; column < block.columns;
-         ++column) {
-      for (int64_t row = column < done.second ? done.first : 0; row < block.rows; ++row) {
-        char* start = block.data + row * block.row_stride;
-        if (block.layers == 1) {
-          move(start, buffer + row * pitch, column);
-          continue;
-        }
-        for (int64_t layer = 0; layer < block.layers; ++layer)
-          move(start + layer * block.layer_stride, buffer + (layer * block.rows + row) * pitch,
-               column);
+    const bool columns_are_dense = block.row_stride == kWidth * kSize && block.layers == 1;
+    if (!kOut && columns_are_dense && try_transposing<kWidth, Stored>(block, buffer)) return;
+    // Of rows and layers, those that are more make the inner loop.
+    struct Walk {
+      int64_t count, stride, pitch;
+    };
+    Walk inner{block.rows, block.row_stride, (block.columns + block.gap) * kWidth};
+    Walk outer{block.layers, block.layer_stride, block.rows * inner.pitch};
+    if (inner.count < outer.count) std::swap(inner, outer);
+    for (int64_t column = 0; column < block.columns; ++column) {
+      for (int64_t j = 0; j < outer.count; ++j) {
+        char* start = block.data + j * outer.stride;
+        T* dense = buffer + j * outer.pitch;
+        for (int64_t i = 0; i < inner.count; ++i)
+          move(start + i * inner.stride, dense + i * inner.pitch, column);
       }
     }
     return;
