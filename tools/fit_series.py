@@ -27,6 +27,7 @@ class Series(NamedTuple):
     limit: float
     float_terms: int
     double_terms: int
+    longest_chain: int = 7  # More terms than this are summed in two chains.
     in_twins: bool = True  # Twins call torch's exp and log, and need no series for those.
 
 
@@ -75,7 +76,7 @@ SERIES = [
         lambda r: r**2,
         0.35,
         3,
-        6,
+        5,
         in_twins=False,
     ),
     Series(
@@ -86,6 +87,7 @@ SERIES = [
         0.172,  # Where the argument of log is just over sqrt(2).
         3,
         7,
+        longest_chain=4,  # In a power, exp waits for it, with nothing else to do.
         in_twins=False,
     ),
 ]
@@ -132,8 +134,8 @@ def fit(series: Series, terms: int, bits: int) -> tuple[list[str], float]:
     return [f"{float(c):.{9 if bits == 24 else 17}g}" for c in coefficients], error
 
 
-def in_cpp(coefficients: list[str]) -> str:
-    if len(coefficients) < 8:
+def in_cpp(coefficients: list[str], longest_chain: int) -> str:
+    if len(coefficients) <= longest_chain:
         return f"horner(u, {', '.join(coefficients)})"
     # Two chains of half the length, which the processor runs side by side.
     even, odd = (", ".join(coefficients[start::2]) for start in (0, 1))
@@ -151,10 +153,10 @@ def main() -> None:
             POLAR_INLINE V {series.name}_series(V u) {{
               if constexpr (kIsDouble<V>) {{
                 // Within {double_error:.2g} eps.
-                return {in_cpp(doubles)};
+                return {in_cpp(doubles, series.longest_chain)};
               }} else {{
                 // Within {float_error:.2g} eps.
-                return {in_cpp(floats)};
+                return {in_cpp(floats, series.longest_chain)};
               }}
             }}
         """

@@ -37,11 +37,12 @@ POLAR_INLINE V exp_by_series(V x) {
   // r is rounded alike for every x with the same n, which is a bias. So the series' term r is added
   // in two parts, of which the larger is exact. See Note [Bias].
   const V most = fma(n, V(-kLogTwo), x), rest = n * V(-kLogTwoRest), r = most + rest, u = r * r;
-  const V power = V(1) + (most + mad(u, mad(r, math::sinh_series(u), math::cosh_series(u)), rest));
+  const V beyond_one = most + mad(u, mad(r, math::sinh_series(u), math::cosh_series(u)), rest);
   // 2^n may not fit T where the result does, so it is applied as two factors. The last bits of
   // `counter` are the sum of their biased exponents, and the shifts drop its other bits.
   const auto both = B::words(counter), first = both >> 1;
-  return power * B::numbers(first << B::kOfFraction) * B::numbers((both - first) << B::kOfFraction);
+  const V scale = B::numbers(first << B::kOfFraction);
+  return fma(beyond_one, scale, scale) * B::numbers((both - first) << B::kOfFraction);
 }
 
 // Only for an x that is positive, finite and not subnormal.
