@@ -49,14 +49,6 @@ THPObjectPtr convert(const Call& call) {
   return result;
 }
 
-// For a function whose result is polar unless it has a plain complex operand.
-inline THPObjectPtr convert_mixed(const Call& call) {
-  const auto is_plain = [](PyObject* x) {
-    return !is_polar(x) && THPVariable_Unpack(x).is_complex();
-  };
-  return any_tensor(call.args, is_plain) ? convert<true>(call) : THPObjectPtr();
-}
-
 // For a function that has a rule, which real views alone do not reach.
 inline THPObjectPtr convert_real_views(const Call& call) {
   return any_tensor(call.args, is_polar) ? THPObjectPtr() : convert<true>(call);
@@ -129,11 +121,10 @@ inline THPObjectPtr move_planes(const Call& call) {
   if (records && elements > kFewElements) return {};
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
   const auto moved = [&](auto stand_in) -> at::Tensor {
-    return THPVariable_Unpack(call.with([&](PyObject* x) {
-                                    return checked(is_polar(x) ? THPVariable_Wrap(stand_in(x))
-                                                               : Py_NewRef(x));
-                                  })
-                                  .get());
+    THPObjectPtr result = call.with([&](PyObject* x) {
+      return checked(is_polar(x) ? THPVariable_Wrap(stand_in(x)) : Py_NewRef(x));
+    });
+    return THPVariable_Unpack(result.get());
   };
   at::Tensor source;
   const at::Tensor magnitude = moved([&](PyObject* z) { return source = planes_of(z).magnitude; });

@@ -5,22 +5,11 @@
 // those, and refuses to trace a method that a subclass overrides.
 #pragma once
 
+#include <c10/util/ScopeExit.h>
+
 #include "short_path/functions.h"
 
 namespace torch_polar::python {
-
-// While one of these lives, torch skips our __torch_function__, which has no interest in calls such
-// as `z.size()`.
-class Quietly {
-  using TLS = at::impl::PythonTorchFunctionTLS;
-  const at::impl::TorchFunctionDisabledState before_ = TLS::get_disabled_state();
-
- public:
-  Quietly() {
-    if (before_ == at::impl::ENABLED) TLS::set_disabled_state(at::impl::SUBCLASSES_DISABLED);
-  }
-  ~Quietly() { TLS::set_disabled_state(before_); }
-};
 
 // Tries a route, and returns `otherwise()` if that steps aside. As in Python's C API, the result is
 // a new reference, or null with an error set.
@@ -28,8 +17,12 @@ template <class Otherwise>
 PyObject* attempt(const Route& route, const Call& call, Otherwise otherwise) {
   HANDLE_TH_ERRORS
   if (THPObjectPtr result = route(call)) return result.release();
-  if (!route.functions.empty()) return otherwise();
-  const Quietly quietly;
+  using TLS = at::impl::PythonTorchFunctionTLS;
+  if (!route.functions.empty() || TLS::get_disabled_state() != at::impl::ENABLED)
+    return otherwise();
+  // Our __torch_function__ has no interest in metadata, such as `z.size()`, so torch may skip it.
+  TLS::set_disabled_state(at::impl::SUBCLASSES_DISABLED);
+  const auto restore = c10::make_scope_exit([] { TLS::set_disabled_state(at::impl::ENABLED); });
   return otherwise();
   END_HANDLE_TH_ERRORS
 }

@@ -21,6 +21,8 @@ USES = {
     "batches": lambda z, x: x.view(2, 1, -1) @ z.view(2, SIZE, -1),
     "linear": lambda z, x: torch.nn.functional.linear(x, z),
     "einsum": lambda z, x: torch.einsum("ij,kj->ki", z, x),
+    "no sum": lambda z, x: torch.einsum("ij,kj->kij", z, x),
+    "tensordot": lambda z, x: torch.tensordot(x, z, 1),
     "part": lambda z, x: z.imag @ x[0].real,
     "strided": lambda z, x: x @ z[:, ::2],
 }

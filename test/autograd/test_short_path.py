@@ -44,7 +44,8 @@ CONVERTED = [
     *("a + b", "x - a", "a.conj() - row", "1j - a", "r + a", "a + 2", "torch.sub(a, b)"),
     *("a.add(b, alpha=2)", "a.sum(0)", "a.mean(dim=1)", "torch.fft.fft(a)", "a.sin()"),
     *("a @ x", "x @ a.mH", "a @ b", "a[:, ::2].T @ row", "torch.nn.functional.linear(x, a, row)"),
-    *("torch.einsum('ij,kj->ki', a, x)", "torch.cat((a, x))", "a.diff(dim=0)", "a.diff(n=0)"),
+    *("torch.einsum('ij,kj->ki', a, x)", "a.diff(dim=0)", "a.diff(n=0)"),
+    "torch.tensordot(a, b, 1)",
     *("a.real * r", "a.imag**2", "r / a.real", "torch.view_as_real(a).square()"),
     *("torch.stack((a.real, a.imag))", "(x * 1).add_(a, alpha=2)"),
 ]
@@ -72,6 +73,7 @@ MOVES = [
     *("a[:, [2, 0]]", "a[r > 0]", "a.conj()[torch.tensor([1, 1])]", "a.gather(0, r.argsort(0))"),
     *("a.take(torch.tensor([3, 1]))", "a.masked_select(r > 0)", "row.tile(2)", "row.diag_embed()"),
     *("torch.hstack((a, b))", "torch.vstack((a, row))", "a.index_select(1, torch.tensor([1, 1]))"),
+    *("a.T.contiguous()", "a.conj()[:, ::2].contiguous()", "torch.fft.fftshift(a)", "a.square()"),
     *("torch.kron(a[:2], b[1:3].conj())", "torch.outer(row, a[0])"),
 ]
 WITHOUT_GRADIENT = [
@@ -81,7 +83,7 @@ WITHOUT_GRADIENT = [
 ]
 # These start in Python, and end on the short path, or are refused by it.
 OTHERS = [
-    *("torch.cat((a, r))", "torch.kron(a, x)"),
+    *("torch.cat((a, r))", "torch.cat((a, x))", "a.contiguous()", "torch.kron(a, x)"),
     *("a[torch.tensor(1)]", "torch.view_as_real(a).view(-1)[1:]", "torch.view_as_real(a).mT * 2"),
     *("torch.einsum('ii->i', a)", "torch.einsum('i,j', row, row)", "a * b.real"),
     *("(a * 1).addcmul_(x, b, value=2)", "(a * 1).T.cumsum_(0)"),

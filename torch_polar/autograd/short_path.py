@@ -1,7 +1,8 @@
 """The calls that take the short path, which takes small ops from Python straight to the kernels.
 
-It is in csrc/short_path/. It gives the bits of the dispatched route, and steps aside for anything
-unusual: modes, functorch, tracing, other subclasses.
+It is in csrc/short_path/, and steps aside for anything unusual: modes, functorch, tracing, other
+subclasses. It gives the bits of the dispatched route, but for the rounding of some products that
+have a plain operand.
 
 A *route* serves all that goes by one name: torch's function, the method, the operator and the op.
 It is a list of the short path's functions, which are tried in turn.
@@ -47,7 +48,7 @@ FAMILIES = {
     "index_planes": "__getitem__",
     "move_planes": """
         clone reshape flatten cat concat concatenate stack flip roll repeat index_select gather take
-        masked_select tile hstack vstack diag_embed
+        masked_select tile hstack vstack diag_embed contiguous fft_fftshift fft_ifftshift
     """,
     "convert_linear": """
         add sub subtract rsub sum mean cumsum diff trace eq ne equal isclose allclose
@@ -57,9 +58,8 @@ FAMILIES = {
     "convert": """
         matmul mm bmm mv dot vdot addmm addmv baddbmm linear conv1d conv2d conv3d addcmul addcdiv
         lerp sin cos tan sinh cosh tanh sigmoid var std matrix_exp linalg_matmul linalg_matrix_exp
-        linalg_multi_dot linalg_inv complex atan2 hypot mse_loss
+        tensordot linalg_multi_dot linalg_inv complex atan2 hypot mse_loss
     """,
-    "convert_mixed": "cat concat concatenate stack where",
     "convert_real_views": "mul div pow square neg abs sqrt exp log clone cat concat stack",
     "write_in_place": "add_ sub_ addcmul_ addcdiv_ lerp_",
     "add_to_plain": "add_ sub_",
@@ -106,7 +106,9 @@ def _has_sum(equation: str) -> bool:
 
 @override(torch.einsum)
 def einsum(equation: Any, *operands: Any) -> Any:
-    if not isinstance(equation, str) or not _has_sum(equation):
+    """Converts if the result is sure to be plain."""
+    is_mixed = any(type(x) is Tensor and x.is_complex() for x in operands)
+    if not isinstance(equation, str) or not (is_mixed or _has_sum(equation)):
         return NotImplemented
     if len(operands) == 2:  # Torch's Python wrapper has no order of contraction to choose.
         return primitives.shortcut(
@@ -115,9 +117,9 @@ def einsum(equation: Any, *operands: Any) -> Any:
     return primitives.shortcut("serve", "convert", torch.einsum, (equation, *operands), {})
 
 
+# Torch builds the next three from views and a pointwise op, each of which would be dispatched.
 @override(torch.kron, Tensor.kron)
 def kron(*operands: Any, **kwargs: Any) -> Any:
-    """Torch's own steps, taken here so that each finds the short path."""
     if kwargs or not all(type(x) in (Tensor, PolarTensor) and x.is_contiguous() for x in operands):
         return NotImplemented
     a, b = operands
@@ -135,6 +137,11 @@ def outer(*operands: Any, **kwargs: Any) -> Any:
     if kwargs or not all(type(x) in (Tensor, PolarTensor) and x.dim() == 1 for x in operands):
         return NotImplemented
     return operands[0][:, None] * operands[1]
+
+
+@override(torch.square, Tensor.square)
+def square(*operands: Any, **kwargs: Any) -> Any:
+    return NotImplemented if kwargs else operands[0].pow(2)
 
 
 def _trace_backward(
