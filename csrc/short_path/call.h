@@ -24,6 +24,17 @@ bool any_tensor(Arguments objects, const Predicate& holds) {
   });
 }
 
+// Whether an argument holds an unusual tensor, or another object that has a __torch_function__, as
+// the proxies of torch.fx do.
+inline bool is_foreign(PyObject* x) {
+  static PyObject* const name = PyUnicode_InternFromString("__torch_function__");
+  if (is_tensor(x)) return is_unusual(x);
+  if (is_sequence(x)) return std::ranges::any_of(items_of(x), is_foreign);
+  if (!PySlice_Check(x)) return PyObject_HasAttr(x, name);
+  const auto* slice = reinterpret_cast<PySliceObject*>(x);
+  return is_foreign(slice->start) || is_foreign(slice->stop) || is_foreign(slice->step);
+}
+
 using Replace = c10::function_ref<THPObjectPtr(PyObject*)>;
 
 // A tuple or a list of these objects with each tensor replaced, or null if any replacement is.
@@ -47,13 +58,13 @@ struct Call {
 
   bool has_keywords() const { return kwargs && PyDict_GET_SIZE(kwargs) > 0; }
 
-  // Whether all of its tensors are ordinary, and none is passed by keyword.
+  // Whether all of its tensors are ordinary and positional, and nothing else could take it over.
   bool is_ordinary() const {
     PyObject* value = nullptr;
     for (Py_ssize_t at = 0; kwargs && PyDict_Next(kwargs, &at, nullptr, &value);) {
-      if (any_tensor(value, is_tensor)) return false;
+      if (is_foreign(value) || any_tensor(value, is_tensor)) return false;
     }
-    return !any_tensor(args, is_unusual);
+    return std::ranges::none_of(args, is_foreign);
   }
 
   // Makes the call with each tensor replaced. Inside __torch_dispatch__ torch ignores the conj and

@@ -2,7 +2,7 @@
 // of them.
 #pragma once
 
-#include "short_path/fallback.h"
+#include "short_path/moves.h"
 
 namespace torch_polar::python {
 
@@ -17,7 +17,10 @@ inline Function positional(auto function) {
 // What to try for the functions, the method and the op of one name.
 struct Route {
   PyObject* name;
-  std::vector<Function> functions;  // None, if they only read metadata.
+  std::vector<Function> functions;
+
+  // As for `z.size()`. Torch's own function then runs, and skips our __torch_function__.
+  bool only_reads_metadata() const { return functions.empty(); }
 
   THPObjectPtr operator()(const Call& call) const {
     if (call.args.empty() || !is_unobserved()) return {};

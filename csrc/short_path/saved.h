@@ -9,8 +9,8 @@
 #include <ATen/SavedTensorHooks.h>
 #include <torch/csrc/autograd/python_cpp_function.h>
 
-#include "short_path/call.h"
 #include "short_path/node.h"
+#include "short_path/views.h"
 
 namespace torch_polar::python {
 
@@ -37,33 +37,57 @@ struct Conversion {
 };
 
 struct Link {
-  const at::Tensor* original;
+  PyObject* original;
   Conversion conversion;
   at::Tensor copy;
+
+  // The view of the original that has the elements of this view of the copy. Empty if there is
+  // none, as when a slice has been flattened: a plain tensor would then have been copied too.
+  std::optional<Cover> in_original(const at::Tensor& view) const {
+    const at::Tensor& z = THPVariable_Unpack(original);
+    const auto place = [&](int64_t in_copy) {
+      int64_t offset = z.storage_offset();
+      for (int64_t d = 0; d < z.dim(); ++d) {
+        if (z.size(d) > 1) offset += in_copy / copy.stride(d) % z.size(d) * z.stride(d);
+      }
+      return offset;
+    };
+    if (view.numel() == 0 || view.dtype() != copy.dtype() || view.is_neg()) return std::nullopt;
+    const int64_t start = view.storage_offset();
+    Cover found{at::DimVector(view.sizes()), {}, place(start)};
+    for (int64_t d = 0; d < view.dim(); ++d) {
+      const int64_t steps = view.size(d) - 1;
+      const int64_t stride = steps ? place(start + view.stride(d)) - found.offset : 0;
+      if (place(start + steps * view.stride(d)) != found.offset + steps * stride)
+        return std::nullopt;
+      found.strides.push_back(stride);
+    }
+    return found;
+  }
 };
 using Links = c10::SmallVector<Link, 2>;
 
 // Stands for a saved view of `link.copy`.
 class Reconvert final : public torch::autograd::SavedVariableHooks {
  public:
-  Reconvert(const Link& link, const at::Tensor& view)
-      : original_(*link.original, /*is_output=*/false),
-        conversion_(link.conversion),
+  Reconvert(const Link& link, const at::Tensor& view, Cover in_original)
+      : conversion_(link.conversion),
         view_{at::DimVector(view.sizes()), at::DimVector(view.strides()), view.storage_offset()},
-        conj_(view.is_conj()),
-        is_whole_(is_laid_alike(view, link.copy)),
-        has_same_strides_(link.copy.strides() == link.original->strides()) {}
+        in_original_(std::move(in_original)),
+        conj_(view.is_conj()) {
+    // An alias shares the version, and is not affected by detach_() or by new `.data`.
+    THPObjectPtr alias = view_of(link.original, [](const at::Tensor& z) { return z.detach(); });
+    original_ = {THPVariable_Unpack(alias.get()), /*is_output=*/false};
+  }
 
   void call_pack_hook(const at::Tensor&) override {}
 
   at::Tensor call_unpack_hook() override {
-    at::Tensor z = original_.unpack();  // It raises if z has been written to since.
-    const bool can_view = has_same_strides_ && is_laid_alike(z, conversion_.planes.first);
-    if (at::GradMode::is_enabled() && (is_whole_ || can_view)) {
-      // The graph of this backward pass would keep a copy, so it gets z itself.
-      if (!is_whole_)
-        z = z.as_strided(view_.sizes, view_.strides, z.storage_offset() + view_.offset);
-      return conj_ ? z.conj() : z;
+    const at::Tensor z = original_.unpack();  // It raises if z has been written to since.
+    if (at::GradMode::is_enabled()) {         // The graph of this backward pass would keep a copy.
+      const at::Tensor view =
+          z.as_strided(in_original_.sizes, in_original_.strides, in_original_.offset);
+      return conj_ ? view.conj() : view;
     }
     // Derivatives take the conjugate of what they saved. If that clears a conj bit, and does not
     // set one, their kernels need not resolve it.
@@ -84,8 +108,8 @@ class Reconvert final : public torch::autograd::SavedVariableHooks {
  private:
   torch::autograd::SavedVariable original_;
   Conversion conversion_;
-  Cover view_;
-  bool conj_, is_whole_, has_same_strides_;
+  Cover view_, in_original_;
+  bool conj_;
 };
 
 // Where a node of this one's type has its saved tensors, in bytes from its start. Only torch's
@@ -125,9 +149,9 @@ inline void drop_saved_copies(PyObject* result, const Links& links, uint64_t fir
           reinterpret_cast<char*>(nodes[k].get()) + offset);
       const at::Tensor view = saved.get_raw_data().value_or(at::Tensor());
       for (const Link& link : links) {
-        if (view.defined() && view.is_alias_of(link.copy) && view.dtype() == link.copy.dtype() &&
-            !view.is_neg())
-          saved.register_hooks(std::make_unique<Reconvert>(link, view));
+        if (!view.defined() || !view.is_alias_of(link.copy)) continue;
+        if (std::optional<Cover> place = link.in_original(view))
+          saved.register_hooks(std::make_unique<Reconvert>(link, view, *std::move(place)));
       }
     }
   }

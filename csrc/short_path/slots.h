@@ -18,9 +18,8 @@ PyObject* attempt(const Route& route, const Call& call, Otherwise otherwise) {
   HANDLE_TH_ERRORS
   if (THPObjectPtr result = route(call)) return result.release();
   using TLS = at::impl::PythonTorchFunctionTLS;
-  if (!route.functions.empty() || TLS::get_disabled_state() != at::impl::ENABLED)
+  if (!route.only_reads_metadata() || TLS::get_disabled_state() != at::impl::ENABLED)
     return otherwise();
-  // Our __torch_function__ has no interest in metadata, such as `z.size()`, so torch may skip it.
   TLS::set_disabled_state(at::impl::SUBCLASSES_DISABLED);
   const auto restore = c10::make_scope_exit([] { TLS::set_disabled_state(at::impl::ENABLED); });
   return otherwise();
@@ -54,8 +53,8 @@ inline PyObject* torch_function(PyObject*, PyObject* const* given, Py_ssize_t co
   if (!route) return PyErr_Occurred() ? nullptr : in_python();
   PyObject* kwargs = count > 3 && PyDict_Check(given[3]) ? given[3] : nullptr;
   return attempt(Route::in(route), {given[0], items_of(given[2]), kwargs}, [&] {
-    return Route::in(route).functions.empty() ? PyObject_Call(given[0], given[2], kwargs)
-                                              : in_python();
+    return Route::in(route).only_reads_metadata() ? PyObject_Call(given[0], given[2], kwargs)
+                                                  : in_python();
   });
 }
 

@@ -24,6 +24,9 @@ USES = {
     "no sum": lambda z, x: torch.einsum("ij,kj->kij", z, x),
     "tensordot": lambda z, x: torch.tensordot(x, z, 1),
     "part": lambda z, x: z.imag @ x[0].real,
+    "rfft": lambda z, x: torch.fft.rfft(z.real) * x[0, 0],
+    "conv": lambda z, x: torch.conv1d(x[:, None], z[:, None]),
+    "folded slice": lambda z, x: z.view(2, -1, SIZE)[..., :2] @ x,
     "strided": lambda z, x: x @ z[:, ::2],
 }
 
@@ -61,11 +64,12 @@ def test_indexing_a_conjugate_copies_only_what_it_picks():
     assert_close(picked, plain[index].conj())
 
 
-def test_nor_in_the_graph_of_a_backward_pass():
+@pytest.mark.parametrize("step", [1, 2])
+def test_nor_in_the_graph_of_a_backward_pass(step):
     z, plain, x = operands()
 
     def gradient(table):
-        y = x
+        y, table = x, table[:, ::step]
         for _ in range(10):
             y = torch.nn.functional.linear(y @ table, table)
         return torch.autograd.grad(y.abs().sum(), x, create_graph=True)
@@ -108,6 +112,52 @@ def test_a_write_between_two_backward_passes_is_noticed():
     z.detach().mul_(2)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         torch.autograd.grad(first.abs().sum(), z)
+
+
+def fill_next(z, x):
+    cache = z.view(2, -1, SIZE) * 1
+    y = cache[:, :3] @ x.T
+    cache[:, 3] = 1
+    return y
+
+
+def write_after_expand(z, x):
+    table = z * 1
+    y = table.expand(3, -1, -1) @ x.T
+    table.mul_(2)
+    return y
+
+
+def detach_later(z, x):
+    weight = z * 2
+    y = torch.nn.functional.linear(x, weight)
+    weight.detach_()
+    return y
+
+
+def view_without_history(z, x):
+    with torch.no_grad():
+        view = z[:]
+    view[[1, 0]].abs().sum().backward()
+    (view @ view).abs().sum().backward()
+    return x @ z
+
+
+@pytest.mark.parametrize(
+    "program", [fill_next, write_after_expand, detach_later, view_without_history]
+)
+def test_what_torch_allows_is_allowed(program):
+    z, plain, x = operands()
+    found, wanted = (torch.autograd.grad(program(w, x).abs().sum(), (w, x)) for w in (z, plain))
+    for actual, reference in zip(found, wanted, strict=True):
+        assert_close(actual, reference, rtol=1e-4, atol=1e-4)
+
+
+def test_autocast_caches_no_copy():
+    z, _, x = operands()
+    rows = x.real.detach()
+    with torch.no_grad(), torch.autocast("cpu"):
+        assert bytes_kept(lambda: [(rows @ z.real).shape for _ in range(10)]) == 0
 
 
 def test_hooks_on_the_operand_see_its_gradient():

@@ -281,6 +281,33 @@ def test_a_mode_sees_what_it_would_for_plain_tensors(source, kind, outer):
     assert seen(operands()) == expected
 
 
+@pytest.mark.parametrize(
+    "source",
+    [
+        *(
+            "z[i]",
+            "z[:, i]",
+            "z.index_select(0, i)",
+            "z.repeat(i.shape[0], 1)",
+            "z.roll(i.shape[0])",
+        ),
+        *(
+            "z.reshape(i.shape[0], -1)",
+            "torch.cat([z[0], i])",
+            "z * i[0]",
+            "z + i[0]",
+            "z.sum(i.dim())",
+        ),
+        "torch.where(z.abs() > 1, z, i[0])",
+    ],
+)
+def test_a_symbolic_trace_holds_the_tensor_itself(source, route):
+    z, index = random_polar(4, 4), torch.tensor([2, 1])
+    traced = torch.fx.symbolic_trace(lambda i: evaluate(source, {"z": z, "i": i}))
+    z.neg_()
+    assert_close(traced(index), evaluate(source, {"z": tp.cart(z), "i": index}))
+
+
 def program(polar, r, t, x):
     z = polar(r, t)
     return ((x * z / z.conj().sqrt()) * z.T**2).abs() + z.angle()

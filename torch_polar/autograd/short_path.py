@@ -1,8 +1,9 @@
 """The calls that take the short path, which takes small ops from Python straight to the kernels.
 
 It is in csrc/short_path/, and steps aside for anything unusual: modes, functorch, tracing, other
-subclasses. It gives the bits of the dispatched route, but for the rounding of some products that
-have a plain operand.
+subclasses. Results have the bits of the dispatched route, but for an einsum that multiplies a polar
+operand by a plain one. Gradients may differ in rounding wherever an op has a plain or a real
+operand, or converts, since one route runs our product kernels where the other runs torch's.
 
 A *route* serves all that goes by one name: torch's function, the method, the operator and the op.
 It is a list of the short path's functions, which are tried in turn.
@@ -52,13 +53,14 @@ FAMILIES = {
     """,
     "convert_linear": """
         add sub subtract rsub sum mean cumsum diff trace eq ne equal isclose allclose
-        fft_fft fft_ifft fft_fft2 fft_ifft2 fft_fftn fft_ifftn fft_rfft fft_irfft fft_rfft2
-        fft_irfft2 fft_rfftn fft_irfftn
+        fft_fft fft_ifft fft_fft2 fft_ifft2 fft_fftn fft_ifftn fft_irfft
+        fft_irfft2 fft_irfftn
     """,
     "convert": """
-        matmul mm bmm mv dot vdot addmm addmv baddbmm linear conv1d conv2d conv3d addcmul addcdiv
+        matmul mm bmm mv dot vdot addmm addmv baddbmm linear addcmul addcdiv
         lerp sin cos tan sinh cosh tanh sigmoid var std matrix_exp linalg_matmul linalg_matrix_exp
         tensordot linalg_multi_dot linalg_inv complex atan2 hypot mse_loss
+        fft_rfft fft_rfft2 fft_rfftn
     """,
     "convert_real_views": "mul div pow square neg abs sqrt exp log clone cat concat stack",
     "write_in_place": "add_ sub_ addcmul_ addcdiv_ lerp_",

@@ -46,6 +46,8 @@ def torch_function(
     kwargs = kwargs or {}
     if (result := shortcut("serve", function, function, args, kwargs)) is not NotImplemented:
         return result
+    if len(types) > 1 and not all(issubclass(kind, Tensor) for kind in types):
+        return NotImplemented  # A proxy of torch.fx, say, must record this tensor and not a copy.
     if (
         function in OVERRIDES
         and (result := OVERRIDES[function](*args, **kwargs)) is not NotImplemented
