@@ -3,7 +3,8 @@
 In each expression a and b are polar and 600 x 500, and x is plain. `row`, `column` and `one` are
 polar and broadcast over those. c and d have a last dimension of 3, and `triple` is one such row.
 `keys` is plain, with 8 heads of 32 pairs for each position, and `table` holds a polar rotation for
-each position and pair. `tall`, `short`, `e` and `f` are polar, with rows of 16 or 32.
+each position and pair. `tall`, `short`, `e` and `f` are polar, with rows of 16 or 32, and
+`pole` is a polar column as long as `tall`.
 """
 
 from collections.abc import Iterator
@@ -25,6 +26,7 @@ TARGETS = {
     "keys * table[:, None]": 0.95,
     "keys[:1] * table[:, None]": 0.95,
     "keys.transpose(1, 2) * table": 0.95,
+    "pole * short[0]": 0.9,
     "tall[:, :1] * short[0]": 0.9,
     "tall[:500, None] * short": 0.9,
     "e[:, None] * f[:, :, None]": 0.9,
@@ -74,6 +76,7 @@ def _values(requires_grad: bool) -> dict[str, tuple[object, object]]:
         "triple": (3,),
         "table": (ROWS, 32),
         "tall": (10_000, 32),
+        "pole": (10_000, 1),
         "short": (20, 32),
         **dict.fromkeys("ef", (1200, 16)),
     }

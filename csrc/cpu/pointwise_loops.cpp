@@ -1,6 +1,6 @@
 // Runs a formula's dense loop on tensors of any layout and dtype, through buffers where it must.
-#include <memory>
 #include <optional>
+#include <vector>
 
 #include "cpu/dense_loop.h"
 #include "cpu/gather.h"
@@ -169,8 +169,10 @@ class StridedLoop {
     };
     int64_t total = 0;
     for (int k = 0; k < signature_.tensors; ++k) total += lines(k);
-    tiles_.reset(new Line[total]);
-    Line* next = tiles_.get();
+    // It is kept between calls, since the page faults of fresh memory would add a fifth.
+    thread_local std::vector<Line> tiles;
+    if (std::ssize(tiles) < total) tiles = std::vector<Line>(total);
+    Line* next = tiles.data();
     for (int k = 0; k < signature_.tensors; next += lines(k++)) {
       if (is_buffered(k)) buffers_[k] = next->numbers;
     }
@@ -193,7 +195,7 @@ class StridedLoop {
       const int64_t across = is_constant(k) ? kLanes<T> : length;
       const int64_t down = is_spread || row_stride ? height : 1,
                     deep = is_spread || layer_stride ? depth : 1;
-      const int64_t gap = tiles_ && !is_constant(k) ? tile_pitch_ - length : 0;
+      const int64_t gap = tile_pitch_ > 0 && !is_constant(k) ? tile_pitch_ - length : 0;
       const int64_t pitch = (across + gap) * width(k) * sizeof(T);
       block_.data[k] = reinterpret_cast<char*>(buffers_[k]);
       block_.pitches[k] = down > 1 ? pitch : 0;
@@ -232,8 +234,7 @@ class StridedLoop {
   struct alignas(kLine) Line {
     T numbers[kPerLine];
   };
-  std::unique_ptr<Line[]> tiles_;
-  int64_t tile_pitch_ = 0;
+  int64_t tile_pitch_ = 0;  // 0 unless the blocks are tiles.
 };
 
 }  // namespace
