@@ -46,7 +46,9 @@ def draw(ops: list[Result], programs: list[Result], caption: str, path: Path) ->
     figure = Figure(figsize=(10, 6), layout="constrained")
     left, right = figure.subplots(1, 2)
     _panel(left, ops, ["complex64"], [1, 3, 10, 30, 100])
-    left.set_title("One op on a million complex64 elements\nagainst the faster of torch and NumPy")
+    left.set_title(
+        "One op on a million complex64 elements\nagainst torch, NumPy or JAX, the fastest"
+    )
     _panel(right, programs, ["swapped", "ported"], [1, 2, 4, 8])
     right.set_title("A whole training step\nagainst plain torch")
     right.legend(loc=(0.55, 0.15), frameon=False)
