@@ -42,6 +42,21 @@ def test_complex_ops_stay_whole_and_conjugates_are_not_stored():
     assert_close(a.grad, torch.autograd.grad(program(a, b, x).sum(), a)[0])
 
 
+def test_gradients_of_plain_operands_take_one_pass_each():
+    def program(z, x, y, r):
+        return (z * x * y / r).T.abs()
+
+    values = [random_polar(5, 1), *(torch.randn(n, 5, dtype=torch.complex64).T for n in (1, 37))]
+    values.append(torch.rand(37) + 1)
+    leaves = [x.requires_grad_() for x in values[:3]]
+    found, (_, code) = run_fw_bw_and_get_code(lambda: torch.compile(program)(*values))
+    assert all(f"plain_{name}" in code for name in ("mul_plain", "mul_real", "div_real"))
+    assert "= torch.ops.aten.clone" not in code
+    expected = torch.autograd.grad(program(*values), leaves, torch.ones_like(found))
+    for leaf, gradient in zip(leaves, expected, strict=True):
+        assert_close(leaf.grad, gradient)
+
+
 def test_a_conjugate_outlives_a_write_to_its_tensor():
     def program(x, z):
         conjugate = z.conj_physical()

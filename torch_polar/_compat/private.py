@@ -111,6 +111,11 @@ def was_written(tensor: Tensor) -> bool:
     return type(tensor) is FunctionalTensor and torch._functionalize_has_data_mutation(tensor.elem)  # type: ignore[attr-defined]
 
 
+def is_in_backward_pass(node: torch.fx.Node) -> bool:
+    """Of a graph that AOTAutograd has traced, and not yet split in two."""
+    return node.meta.get("partitioner_tag") == "is_backward"
+
+
 def example_of(size: int) -> int:
     """The value that a dynamic size has in the call being traced. Reading it adds no guard."""
     return size.node.hint if isinstance(size, torch.SymInt) else size
