@@ -19,6 +19,7 @@ from torch_polar.dispatch import (  # noqa: F401 (importing registers the rules)
     writes,
 )
 from torch_polar.dispatch.fallback import Args, Kwargs, fall_back, read
+from torch_polar.dispatch.indexing import is_selective
 from torch_polar.dispatch.operands import as_gradient
 from torch_polar.dispatch.registry import REGISTRY, Role, rule_behind
 from torch_polar.primitives import shortcut
@@ -50,6 +51,8 @@ def _route(op: Op) -> Callable[..., Any]:
     is_written = any(a.is_written for a in private.arguments_of(op))
     if op.namespace == "aten" and not is_written and not private.is_composite(op):
         usual = functools.partial(_short_first, private.name_of(op), usual)
+    if is_written and is_selective(op):
+        usual = functools.partial(writes.unless_parts_are_kept, usual)
     return functools.partial(real_only.by_device, rule, usual) if rule else usual
 
 

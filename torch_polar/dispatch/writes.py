@@ -17,7 +17,7 @@ from torch_polar.dispatch.fallback import (
     tensors_in,
     written_by,
 )
-from torch_polar.dispatch.indexing import few_touched, indices_of, is_selective
+from torch_polar.dispatch.indexing import few_touched, indices_of
 from torch_polar.dispatch.movement import pack, split_value, unpack
 from torch_polar.dispatch.operands import Operand, as_planes, is_plain_complex
 from torch_polar.dispatch.registry import handler
@@ -48,10 +48,13 @@ def _storage(tensor: Tensor) -> int:
     return private.storage_id(tensor._phase if isinstance(tensor, PlanarTensor) else tensor)
 
 
-def _must_keep_parts(op: Op, z: Tensor) -> bool:
-    """Whether the op leaves elements of `z` alone that may have kept parts. Only the fallback can
-    tell those from the ones that it writes. See Note [Written parts]."""
-    return isinstance(z, PolarTensor) and written_parts.exist(z._phase) and is_selective(op)
+def unless_parts_are_kept(
+    usual: Callable[..., Any], op: Op, z: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """For an op that writes only some elements of `z`. The others must keep their parts, and only
+    the fallback can tell which those are. See Note [Written parts]."""
+    are_kept = isinstance(z, PolarTensor) and written_parts.exist(z._phase)
+    return (fall_back if are_kept else usual)(op, z, *args, **kwargs)
 
 
 def derive(op: Op, rule: Callable[..., Any]) -> Callable[..., Any]:
@@ -65,8 +68,6 @@ def derive(op: Op, rule: Callable[..., Any]) -> Callable[..., Any]:
     casts = private.name_of(op).removesuffix("_") in ("mul", "div", "pow")
 
     def write(op: Op, *args: Any, **kwargs: Any) -> Tensor:
-        if not out and _must_keep_parts(op, args[0]):
-            return fall_back(op, *args, **kwargs)
         if not out and few_touched(op, *args) is not None:
             return put_elements(op, *args, **kwargs)  # The rule would copy all the rest too.
         target = kwargs[out] if out else args[0]
@@ -158,13 +159,7 @@ def copy_(op: Op, z: Tensor, source: Operand, non_blocking: bool = False) -> Ten
     aten.masked_fill_.Tensor,
 )
 def fill_(op: Op, z: Tensor, *args: Any) -> Tensor:
-    if (
-        not isinstance(z, PolarTensor)
-        or z.is_conj()
-        or z.is_neg()
-        or RealView in map(type, args)
-        or _must_keep_parts(op, z)
-    ):
+    if not isinstance(z, PolarTensor) or z.is_conj() or z.is_neg() or RealView in map(type, args):
         return fall_back(op, z, *args)
     if not args:
         op, args = aten.fill_.Scalar, (0,)
@@ -187,7 +182,6 @@ def put_elements(op: Op, z: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         or any((*args[at + 1 : at + 2], *kwargs.values()))  # The flag `accumulate`.
         or args[at].dtype != z.dtype
         or _storage(args[at]) == _storage(z)
-        or _must_keep_parts(op, z)
     ):
         return fall_back(op, z, *args, **kwargs)
     # A rehearsal on empty memory finds bad indices before anything is written, and settles which
