@@ -7,7 +7,9 @@ each position and pair. `tall`, `short`, `e` and `f` are polar, with rows of 16 
 `pole` is a polar column as long as `tall`.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
 
 import torch
 from harness import Case, expression, main, polar_and_plain, same
@@ -52,7 +54,7 @@ TARGETS = {
     "u.view(-1, 3).prod(0)": 0.5,
     "a.real * r": 0,
     "a + x": 0,
-    "a.add_(x)": 0,
+    "a.add_(x)": 0.15,
 }
 WITH_BACKWARD = {
     "grad((a / b).abs(), (a, b), r)": 4,
@@ -98,15 +100,24 @@ def _values(requires_grad: bool) -> dict[str, tuple[object, object]]:
     }
 
 
+def _step(name: str, target: float, optimiser: Callable[..., Any], count: int, *shape: int) -> Case:
+    pairs = [polar_and_plain(*shape, requires_grad=True) for _ in range(count)]
+    for ours, peer in pairs:
+        ours.grad = peer.grad = torch.randn(shape, dtype=torch.complex64)
+    steps = [optimiser(parameters).step for parameters in zip(*pairs, strict=True)]
+    return Case(f"a step of {name}", target, steps[0], steps[1:])
+
+
 def cases() -> Iterator[Case]:
     for targets, requires_grad in ((TARGETS, False), (WITH_BACKWARD, True)):
         values = _values(requires_grad)
         yield from (expression(source, target, "", **values) for source, target in targets.items())
-    parameters = polar_and_plain(ROWS, COLUMNS, requires_grad=True)
-    for parameter in parameters:
-        parameter.grad = torch.randn(ROWS, COLUMNS, dtype=torch.complex64)
-    ours, peer = (torch.optim.Adam([parameter]).step for parameter in parameters)
-    yield Case("a step of Adam on `a`", 0, ours, [peer])
+    yield _step("Adam on `a`", 0.6, torch.optim.Adam, 1, ROWS, COLUMNS)
+    yield _step("Adam on 20 small tensors", 0, torch.optim.Adam, 20, 64)
+    yield _step(
+        "foreach Adam on 20 small tensors", 0, partial(torch.optim.Adam, foreach=True), 20, 64
+    )
+    yield _step("SGD on `a`", 0, torch.optim.SGD, 1, ROWS, COLUMNS)
 
 
 if __name__ == "__main__":

@@ -13,7 +13,8 @@
   _(from_real, from_real, false)                 \
   _(to_polar, to_polar, false)                   \
   _(cart, cart, false)                           \
-  _(rewrite, rewrite, true)                      \
+  _(rewrite, rewrite, false)                     \
+  _(advance, advance, false)                     \
   _(recall, recall, true)                        \
   _(convert_changes, convert_changes, true)      \
   _(unbias, unbias, true)                        \

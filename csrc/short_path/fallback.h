@@ -57,48 +57,6 @@ inline THPObjectPtr convert_real_views(const Call& call) {
   return any_tensor(call.args, is_polar) ? THPObjectPtr() : convert<true>(call);
 }
 
-// For an op that writes its first argument alone, and returns it. It mirrors dispatch/stand_ins.py.
-inline THPObjectPtr write_back(const Call& call) {
-  if (!call.is_ordinary() || PyList_GET_SIZE(package.trackers) > 0) return {};
-  PyObject* target = call.args[0];
-  if (is_ordinary_plain(target)) return convert<false>(call);
-  if (!is_planar(target) || has_kept_parts(target)) return {};
-  const at::Tensor& wrapper = THPVariable_Unpack(target);
-  const std::optional<Conversion> conversion = Conversion::of(target);
-  if (!conversion || conversion->op != Op::cart) return {};
-  const Value& z = conversion->planes;
-  if (!wrapper.is_cpu() || wrapper.is_conj() || part_type(z) == at::kHalf || z.first.numel() == 0 ||
-      at::has_internal_overlap(z.first) != at::MemOverlap::No)
-    return {};
-
-  const Value before = without_gil_if_large(z, z, [&] { return run(Op::cart, z); });
-  const Value after = without_gil_if_large(z, z, [&] { return plain_value(before.first.clone()); });
-  const at::Tensor written =
-      is_polar(target) ? after.first : at::view_as_real(after.first.squeeze(-1));
-  bool is_first = true;
-  const auto stand_in = [&](PyObject* tensor) {
-    if (std::exchange(is_first, false)) return checked(THPVariable_Wrap(written));
-    const bool is_alias = is_planar(tensor) && planes_of(tensor).phase.is_alias_of(z.second);
-    return is_alias ? THPObjectPtr() : converted(tensor);
-  };
-  // A few ops resize their target. Only a copy has been written, so the long way can start afresh.
-  if (!call.with(stand_in) || written.sizes() != wrapper.sizes()) return {};
-  without_gil_if_large(z, z, [&] {
-    return run(Op::rewrite, part_type(z), {z.first, z.second}, {&z, &before, &after});
-  });
-  return THPObjectPtr(Py_NewRef(target));
-}
-
-// For a method that writes its first argument alone.
-inline THPObjectPtr write_in_place(const Call& call) {
-  if (!is_planar(call.args[0]) || !call.is_ordinary() || records_gradient(call)) return {};
-  const at::Tensor& target = THPVariable_Unpack(call.args[0]);
-  if (target.is_inference() && !c10::InferenceMode::is_enabled()) return {};
-  THPObjectPtr result = write_back(call);
-  if (result) torch::autograd::increment_version(target);
-  return result;
-}
-
 // For a method that adds to its first argument, when that is plain.
 inline THPObjectPtr add_to_plain(const Call& call) {
   return is_ordinary_plain(call.args[0]) ? convert<false>(call) : THPObjectPtr();

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "short_path/moves.h"
+#include "short_path/writes.h"
 
 namespace torch_polar::python {
 
@@ -54,13 +55,23 @@ inline THPObjectPtr serve_op(Arguments given) {
 
 // module.cpp adds one for each Operation that has none here.
 inline std::map<std::string, Function> functions = {
-    {"polar", positional(polar)},       {"modrelu", positional(modrelu)},
-    {"cart", positional(cart)},         {"from_planes", positional(from_planes)},
-    {"serve", positional(serve)},       {"serve_op", positional(serve_op)},
-    {"get_item", positional(get_item)}, {"convert", convert<true>},
-    {"convert_linear", convert<false>}, {"convert_real_views", convert_real_views},
-    {"add_to_plain", add_to_plain},     {"write_back", write_back},
-    {"write_in_place", write_in_place}, {"move_planes", move_planes},
+    {"polar", positional(polar)},
+    {"modrelu", positional(modrelu)},
+    {"cart", positional(cart)},
+    {"from_planes", positional(from_planes)},
+    {"serve", positional(serve)},
+    {"serve_op", positional(serve_op)},
+    {"get_item", positional(get_item)},
+    {"convert", convert<true>},
+    {"convert_linear", convert<false>},
+    {"convert_real_views", convert_real_views},
+    {"add_to_plain", add_to_plain},
+    {"write_back", write_back<false>},
+    {"add_back", write_back<true>},
+    {"write_in_place", in_place<write_back<false>>},
+    {"add_in_place", in_place<write_back<true>>},
+    {"add_step", in_place<add_step>},
+    {"move_planes", move_planes},
     {"index_planes", index_planes},
 };
 

@@ -128,7 +128,8 @@ def test_wide_ops_round_once_in_single_precision(scale, device):
     z = scale * magnitude, 2 * phase - 1
     before = pointwise.cart.op(*z, torch.float32)
     after = before * (1 + 1e-4 * torch.randn_like(before))
-    found, exact = (pointwise.rewrite.op(*z, before, after, t) for t in (torch.float, torch.double))
+    convert = pointwise.convert_changes.op
+    found, exact = (convert(*z, before, after, t) for t in (torch.float, torch.double))
     for ours, theirs in zip(found, exact, strict=True):
         assert (ours != theirs.float()).sum() <= 2
         torch.testing.assert_close(ours.double(), theirs, rtol=1.01 * 2**-24, atol=1e-12)

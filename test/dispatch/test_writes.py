@@ -78,6 +78,58 @@ def test_small_updates_do_not_drift(function):
     assert_close(z.cdouble(), exact, rtol=0, atol=4 * steps**0.5 * eps(torch.float32))
 
 
+each_way_to_step = named(
+    add=lambda z, step: z.add_(step),
+    sub=lambda z, step: z.sub_(-step),
+    copy=lambda z, step: z.copy_(z + step),
+)
+
+
+@each_way_to_step
+@pytest.mark.parametrize("size", [1e-5, 1e-3])
+def test_steps_to_and_fro_do_not_drift(size, function, dtype, device):
+    """A parameter that stays near one value meets the same rounding errors again and again."""
+    steps = 400
+    z = tp.polar(1.5, torch.linspace(-3, 3, 512, dtype=dtype.to_real(), device=device))
+    start = tp.cart(z)
+    for step in size * torch.randn(steps, 512, dtype=dtype, device=device):
+        function(function(z, step), -step)
+    assert_close(z, start, rtol=0, atol=steps**0.5 * eps(dtype))
+
+
+@each_way_to_step
+@pytest.mark.parametrize("scale", ["subnormal", "small", "one", "large"])
+def test_a_step_of_any_length_arrives(scale, function, dtype, device):
+    """Most of the points lie close to an axis, and the steps often cross it."""
+    real, n = dtype.to_real(), 20_000
+    info = torch.finfo(real)
+    scale = {"subnormal": info.tiny * info.eps * 64, "small": info.tiny * 8, "one": 1}.get(
+        scale, info.max / 64
+    )
+
+    def spread():
+        return torch.randn(n, dtype=real) * torch.exp2(-30 * torch.rand(n, dtype=real))
+
+    z = tp.polar(scale, (torch.randint(-2, 3, (n,)).to(real) / 2 + spread()) * torch.pi).to(device)
+    step = torch.complex(scale * spread(), scale * spread()).to(device)
+    expected = tp.cart(z) + step
+    found = tp.cart(function(z, step))
+    assert z._phase.abs().max() <= 1
+    assert (found.imag.sign() * expected.imag.sign() >= 0).all()
+    assert ((found - expected).abs() <= 4 * info.eps * expected.abs().clamp(min=info.tiny)).all()
+
+
+@each_way_to_step
+@pytest.mark.parametrize("part", ["real", "imag"])
+def test_a_short_step_onto_an_axis_is_exact(part, function, dtype, device):
+    z = tp.polar(
+        3, torch.pi / 2 * torch.arange(4) + 1e-3 * torch.randn(50, 4, dtype=dtype.to_real())
+    )
+    z = z.to(device)
+    function(z, tp.cart(getattr(z, part)) * (-1 + 0j if part == "real" else -1j))
+    assert not getattr(z, part).any()
+
+
 @named(
     mul=lambda z: z.mul_(2),
     add=lambda z: z.add_(1),
@@ -117,6 +169,7 @@ BAD_INDEX = torch.tensor([0, 1, 9])
     real_index=lambda z: z.real.__setitem__(BAD_INDEX, 1),
     mask=lambda z: z.masked_fill_(torch.ones(3, dtype=torch.bool), 1j),
     overflow=lambda z: z.fill_(1e300),
+    foreach=lambda z: torch._foreach_add_([z.clone(), z], [torch.ones(4), torch.ones(3)]),
     unsupported=lambda z: z.floor_(),
     leaf=lambda z: z.requires_grad_().mul_(2),
     view_of_leaf=lambda z: z.requires_grad_().real.zero_(),
@@ -157,6 +210,32 @@ def test_unusual_writes_arrive(function):
         function(tensor)
     assert type(z) is tp.PolarTensor
     assert_close(z, plain)
+
+
+@named(
+    add=lambda zs, xs: torch._foreach_add_(zs, xs, alpha=0.5),
+    addcdiv=lambda zs, xs: torch._foreach_addcdiv_(
+        *([*map(torch.view_as_real, ts)] for ts in (zs, xs, xs)), [1, 2, 3]
+    ),
+    mul=lambda zs, xs: torch._foreach_mul_(zs, 2j),
+    lerp=lambda zs, xs: torch._foreach_lerp_(zs, xs, 0.3),
+    into_plain=lambda zs, xs: torch._foreach_sub_(xs, zs),
+    each_other=lambda zs, xs: torch._foreach_add_([zs[0], zs[2]], [zs[2], zs[0]]),
+)
+def test_a_foreach_op_writes_a_list_of_both_kinds(function, device):
+    zs, plain = zip(*(pair(4, 5, device=device) for _ in range(3)), strict=True)
+    xs = [torch.randn_like(x) for x in plain]
+    found = [zs[0], tp.cart(zs[1]), zs[2].mT.contiguous().mT], [x.clone() for x in xs]
+    versions = []
+    for lists in (found, ([*plain], xs)):
+        before = [t._version for ts in lists for t in ts]
+        function(*lists)
+        versions.append(
+            [t._version > n for t, n in zip((*lists[0], *lists[1]), before, strict=True)]
+        )
+    assert versions[0] == versions[1]
+    for actual, expected in zip((*found[0], *found[1]), [*plain, *xs], strict=True):
+        assert_close(actual, expected)
 
 
 def test_a_resized_real_view_does_not_take_in_garbage():

@@ -22,6 +22,7 @@ from torch_polar import conversion_counts, primitives
 from torch_polar._compat import private
 from torch_polar.autograd.overrides import override
 from torch_polar.dispatch.operations import OPERATIONS
+from torch_polar.dispatch.stand_ins import ADDITIVE
 from torch_polar.dispatch.terms import SYMBOLS
 from torch_polar.tensors import PolarTensor, RealView, written_parts
 
@@ -41,9 +42,9 @@ _VIEWS = """
 """
 _OP_BEHIND = {"T": "numpy_T", "H": "matrix_H"}
 
-# The names that each general function serves; csrc/short_path/fallback.h says what it does. They
-# call torch's own function, so they accept whatever arguments that does. One that converts must
-# never write an operand, nor return one or a view of one.
+# The names that each general function serves; fallback.h and writes.h in csrc/short_path/ say what
+# it does. They call torch's own function, so they accept whatever arguments that does. One that
+# converts must never write an operand, nor return one or a view of one.
 FAMILIES = {
     "get_item": "__getitem__",
     "index_planes": "__getitem__",
@@ -63,7 +64,9 @@ FAMILIES = {
         fft_rfft fft_rfft2 fft_rfftn
     """,
     "convert_real_views": "mul div pow square neg abs sqrt exp log clone cat concat stack",
-    "write_in_place": "add_ sub_ addcmul_ addcdiv_ lerp_",
+    "write_in_place": "lerp_ _foreach_lerp_ _foreach_mul_",
+    "add_step": "add_",
+    "add_in_place": " ".join(ADDITIVE),
     "add_to_plain": "add_ sub_",
 }
 
@@ -94,7 +97,7 @@ def _routes() -> list[tuple[str, list[str], list[Any]]]:
             routes[name].append(family)
     return [
         *((name, functions, [name, *_functions_named(name)]) for name, functions in routes.items()),
-        *((name, [name], [name]) for name in ("convert", "write_back")),
+        *((name, [name], [name]) for name in ("convert", "write_back", "add_back")),
     ]
 
 

@@ -12,7 +12,7 @@ from torch_polar._compat import private
 from torch_polar._compat.private import Op
 from torch_polar.dispatch.indexing import few_touched, is_selective
 from torch_polar.dispatch.layouts import READERS
-from torch_polar.dispatch.stand_ins import StandIns, resize_like
+from torch_polar.dispatch.stand_ins import ADDITIVE, StandIns, resize_like
 from torch_polar.primitives import pointwise, shortcut
 from torch_polar.tensors import PlanarTensor, PolarTensor, RealView
 
@@ -119,6 +119,7 @@ class Conversion:
             # Which random number goes where depends on the strides.
             exact_layout=torch.Tag.nondeterministic_seeded in op.tags,
             selective=is_selective(op),
+            additive=op.namespace == "aten" and self._name in ADDITIVE,
             touched=touched,
         )
         self._widens = any(
@@ -167,7 +168,8 @@ def _shortcut_of(op: Op) -> str | None:
         return None
     written = [position for position, _ in _written_arguments(op)]
     if written == [0] and torch.Tag.nondeterministic_seeded not in op.tags:
-        return "write_back" if op.namespace == "aten" and private.name_of(op)[-1] == "_" else None
+        name = private.name_of(op) if op.namespace == "aten" else ""
+        return "add_back" if name in ADDITIVE else "write_back" if name.endswith("_") else None
     return None if written else "convert"
 
 

@@ -14,6 +14,13 @@ from torch_polar.tensors import Geometry, PlanarTensor, RealView, geometry_of, w
 from torch_polar.tensors.planar import span, toggled
 from torch_polar.tensors.written_parts import Place
 
+# The ops that only add something to their target, as the step of an optimiser does.
+ADDITIVE = [
+    prefix + name
+    for prefix in ("", "_foreach_")
+    for name in ("add_", "sub_", "addcmul_", "addcdiv_")
+]
+
 
 def has_repeats(tensor: Tensor) -> bool:
     """Whether it is expanded, which makes torch refuse most writes."""
@@ -44,7 +51,11 @@ def overwrite(planes: Planes, new: Iterable[Tensor]) -> None:
 def updated(planes: Planes, values: Tensor) -> Planes:
     """The planes of plain values that replace, and may well have been computed from, `planes`."""
     dtype = planes.phase.dtype
-    return pointwise.rewrite(planes, pointwise.cart(planes, dtype=dtype), values, dtype=dtype)  # type: ignore[no-any-return]
+    if dtype != torch.float16:
+        return pointwise.rewrite(planes, values, dtype=dtype)  # type: ignore[no-any-return]
+    # `rewrite` would compare the values with those of the planes in single precision.
+    before = pointwise.cart(planes, dtype=dtype)
+    return pointwise.convert_changes(planes, before, values, dtype=dtype)  # type: ignore[no-any-return]
 
 
 def _view_of(buffer: Tensor, start: int, tensor: PlanarTensor) -> Tensor:
@@ -60,7 +71,7 @@ class _Converted(NamedTuple):
 
     place: Place
     planes: Planes  # Views of the argument's own, or copies if `place` lists positions.
-    before: Tensor  # Their cartesian values.
+    before: Tensor | None  # Their cartesian values, or None if the stand-in started at zero.
     after: Tensor  # The memory of the stand-in: like `before`, or indexed by those positions.
 
 
@@ -73,7 +84,8 @@ class StandIns(dict[int, Tensor]):
 
     With `exact_layout`, each stand-in has the strides of its argument. `selective` says that the op
     writes only some elements. `touched`, from indexing.py, gives the only elements of the first
-    argument that need converting.
+    argument that need converting. If the op is `additive`, a stand-in may start at zero and end as
+    the step to take, which saves a conversion.
     """
 
     def __init__(
@@ -84,6 +96,7 @@ class StandIns(dict[int, Tensor]):
         *,
         exact_layout: bool = False,
         selective: bool = False,
+        additive: bool = False,
         touched: Tensor | None = None,
     ) -> None:
         self._name, self._selective = name, selective
@@ -102,6 +115,8 @@ class StandIns(dict[int, Tensor]):
                     others = []  # A graph reads its operands before it writes, so none overlaps.
                 if others or exact_layout or has_repeats(first):
                     self._add_together([first, *others])
+                elif additive and len(aliases) == 1 and self._can_take_step(first):
+                    self._add_zeros(first)
                 else:
                     self._add_alone(first)
 
@@ -115,6 +130,20 @@ class StandIns(dict[int, Tensor]):
         before = tensor._arrange(self._read(tensor, place, planes))
         after = before.clone()
         self._add(tensor, _Converted(place, planes, before, after), tensor._view_in(after).detach())
+
+    def _can_take_step(self, tensor: PlanarTensor) -> bool:
+        """Not with kept parts, which the planes do not tell; nor in a graph, which may be bound for
+        a back end that cannot make complex zeros."""
+        has_parts = written_parts.exist(tensor._phase) or self._writes_single_parts(tensor)
+        return not has_parts and not tensor._is_traced()
+
+    def _add_zeros(self, tensor: PlanarTensor) -> None:
+        conversion_counts.record(self._name, tensor._phase.numel())
+        dtype = torch.promote_types(tensor._phase.dtype, torch.complex64)
+        # -0 changes nothing that it is added to, not even the sign of a zero.
+        step = tensor._arrange(torch.full_like(tensor._phase, complex(-0.0, -0.0), dtype=dtype))
+        converted = _Converted(tensor._cover(), tensor._stored(), None, step)
+        self._add(tensor, converted, tensor._view_in(step).detach())
 
     def _add_together(self, tensors: list[PlanarTensor]) -> None:
         """Lays the stand-ins out in one buffer, so that the op sees how they overlap."""
@@ -145,11 +174,10 @@ class StandIns(dict[int, Tensor]):
         return written_parts.read(tensor._phase, place, planes)
 
     def _new_planes(self, planes: Planes, before: Tensor, after: Tensor) -> Planes:
-        # `rewrite` takes `before` for the rounded value of the planes, which a kept part is not.
-        store = (
-            pointwise.convert_changes if written_parts.exist(planes.phase) else pointwise.rewrite
-        )
-        return store(planes, before, after, dtype=planes.phase.dtype)  # type: ignore[no-any-return]
+        dtype = planes.phase.dtype
+        if written_parts.exist(planes.phase):  # Then `before` need not be `cart` of the planes.
+            return pointwise.convert_changes(planes, before, after, dtype=dtype)  # type: ignore[no-any-return]
+        return pointwise.rewrite(planes, after, dtype=dtype)  # type: ignore[no-any-return]
 
     def _writes_single_parts(self, tensor: PlanarTensor) -> bool:
         """Whether the op may write one part of an element alone. See Note [Written parts]."""
@@ -157,13 +185,15 @@ class StandIns(dict[int, Tensor]):
 
     def commit(self) -> None:
         """Stores what the op has written to the stand-ins."""
-        for target, converted, geometry in self._writes:
+        for target, (place, planes, before, after), geometry in self._writes:
             stand_in = self[id(target)]
             # The op may have resized its out=, perhaps twice, or conjugated it lazily.
             if geometry_of(stand_in) != geometry or stand_in.is_conj() != target.is_conj():
                 resize_like(target, stand_in).copy_(stand_in)
+            elif before is None:
+                overwrite(planes, pointwise.advance(planes, after, dtype=planes.phase.dtype))
             else:
-                self._store(target, *converted)
+                self._store(target, place, planes, before, after)
 
     def _store(
         self, target: PlanarTensor, place: Place, planes: Planes, before: Tensor, after: Tensor

@@ -137,9 +137,34 @@ def convert_changes(z: Planes, before: Parts, after: Parts) -> Planes:
     return _select(same, z, to_polar.twin(Parts(*(_nan_gradient_where(same, x) for x in after))))
 
 
-@WidePrimitive
-def rewrite(z: Planes, before: Parts, after: Parts) -> Planes:
-    return convert_changes.twin(z, before, unbias.twin(z, before, after))
+def _moved(z: Planes, step: Parts) -> Planes:
+    along, across = _textbook_product(step, phasor(-z.phase))
+    slope = across / (z.magnitude + along)
+    growth = along + across * slope / (1 + (1 + slope * slope).sqrt())
+    return Planes(z.magnitude + growth, z.phase + arctangent(slope))
+
+
+def _stepped(z: Planes, before: Parts, step: Parts, after: Parts) -> Planes:
+    length = step.real.abs() + step.imag.abs()
+    longest = z.magnitude / 8 - torch.finfo(length.dtype).smallest_normal
+    clearance = after.real.abs().minimum(where(z.phase < 0, -after.imag, after.imag))
+    is_short = (length < longest) & (length < clearance * 16)
+    # Elsewhere `_moved` gets harmless operands, or its NaN would spoil a lowered graph's gradient.
+    start = Planes(where(is_short, z.magnitude, 1), where(is_short, z.phase, 0))
+    moved = _moved(start, Parts(*(where(is_short, part, 0) for part in step)))
+    return _select(is_short, moved, convert_changes.twin(z, before, after))
+
+
+@Primitive
+def rewrite(z: Planes, after: Parts) -> Planes:
+    before = cart.twin(z)
+    return _stepped(z, before, Parts(after.real - before.real, after.imag - before.imag), after)
+
+
+@Primitive
+def advance(z: Planes, step: Parts) -> Planes:
+    before = cart.twin(z)
+    return _stepped(z, before, step, Parts(before.real + step.real, before.imag + step.imag))
 
 
 @WidePrimitive

@@ -19,7 +19,7 @@ aten = torch.ops.aten
 _KERNELS = {p.op: p for p in vars(pointwise).values() if isinstance(p, Primitive) and not p.fusible}
 # By torch's op, and by whether each of its operands is complex. A quotient of two complex tensors
 # is left out: ours goes through polar form, and would round away a tiny part of a plain divisor.
-_OF_PLAIN_OPERANDS = {
+_OF_PLAIN_OPERANDS: dict[tuple[Any, ...], Primitive] = {
     (aten.mul.Tensor, True, True): pointwise.plain_mul_plain,
     (aten.mul.Tensor, True, False): pointwise.plain_mul_real,
     (aten.mul.Tensor, False, True): pointwise.plain_mul_real,
@@ -62,8 +62,9 @@ def _source(operand: Any, op: Any) -> Node | None:
 
 
 def _skip_conjugated_copies(node: Node) -> None:
-    conjugated = _KERNELS[node.target].conjugated
-    for k, argument in enumerate(private.arguments_of(node.target)):
+    primitive = _KERNELS[node.target]
+    conjugated: Any = primitive.conjugated
+    for k, argument in enumerate(private.arguments_of(primitive.op)):
         if not isinstance(_value(operand := node.args[k]), Tensor):
             continue
         can_negate = conjugated and argument.name.endswith("_phase")

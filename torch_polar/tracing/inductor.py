@@ -39,7 +39,7 @@ def spare_passes(
 
     Other back ends keep theirs, since they may have no kernels for the ops that they take apart.
     """
-    partition = options.get("partition_fn")
+    partition: Any = options.get("partition_fn")
     is_inductor = getattr(partition, "__module__", "").startswith("torch._inductor")
     if is_inductor and uses_package(module, inputs):
         options["decompositions"] = {
