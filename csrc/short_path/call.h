@@ -58,8 +58,8 @@ struct Call {
 
   bool has_keywords() const { return kwargs && PyDict_GET_SIZE(kwargs) > 0; }
 
-  // Whether all of its tensors are ordinary and positional, and nothing else could take it over.
-  bool is_ordinary() const {
+  // Whether `with` may be used: no tensor is passed by keyword, and no argument is foreign.
+  bool is_replaceable() const {
     PyObject* value = nullptr;
     for (Py_ssize_t at = 0; kwargs && PyDict_Next(kwargs, &at, nullptr, &value);) {
       if (is_foreign(value) || any_tensor(value, is_tensor)) return false;

@@ -1,7 +1,7 @@
 // The short path of the ops that only move elements about, and so run on each plane.
 #pragma once
 
-#include "short_path/fallback.h"
+#include "short_path/converting.h"
 
 namespace torch_polar::python {
 
@@ -19,7 +19,7 @@ inline THPObjectPtr move_planes(const Call& call) {
     return !is_polar(x) || THPVariable_Unpack(x).dtype() != first->dtype();
   };
   if (any_tensor(call.args[0], differs) || !first || any_tensor(call.args.slice(1), is_planar) ||
-      !call.is_ordinary())
+      !call.is_replaceable())
     return {};
   const bool records = records_gradient(call);
   if (records && elements > kFewElements) return {};

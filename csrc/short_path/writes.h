@@ -5,7 +5,7 @@
 #pragma once
 
 #include "cpu/memory.h"
-#include "short_path/fallback.h"
+#include "short_path/converting.h"
 
 namespace torch_polar::python {
 
@@ -61,8 +61,8 @@ inline Arguments targets_of(const Call& call) {
 // with another argument.
 template <bool kAdds>
 THPObjectPtr write_back(const Call& call) {
-  if (!call.is_ordinary() || PyList_GET_SIZE(package.trackers) > 0) return {};
-  if (is_ordinary_plain(call.args[0])) return convert<false>(call);
+  if (!call.is_replaceable() || PyList_GET_SIZE(package.trackers) > 0) return {};
+  if (is_ordinary_plain(call.args[0])) return convert<Saves::kNothing>(call);
   int64_t targets_left = targets_of(call).size();
   c10::SmallVector<StandIn<kAdds>, 1> stand_ins;
   THPObjectPtr result = call.with([&](PyObject* tensor) -> THPObjectPtr {
@@ -106,7 +106,7 @@ THPObjectPtr in_place(const Call& call) {
   const auto is_locked = [](PyObject* x) {
     return THPVariable_Unpack(x).is_inference() && !c10::InferenceMode::is_enabled();
   };
-  if (!any_tensor(targets, is_planar) || !call.is_ordinary() || records_gradient(call) ||
+  if (!any_tensor(targets, is_planar) || !call.is_replaceable() || records_gradient(call) ||
       any_tensor(targets, is_locked))
     return {};
   THPObjectPtr result = write(call);

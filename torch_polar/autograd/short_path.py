@@ -42,9 +42,9 @@ _VIEWS = """
 """
 _OP_BEHIND = {"T": "numpy_T", "H": "matrix_H"}
 
-# The names that each general function serves; fallback.h and writes.h in csrc/short_path/ say what
-# it does. They call torch's own function, so they accept whatever arguments that does. One that
-# converts must never write an operand, nor return one or a view of one.
+# The names that each general function serves; csrc/short_path/functions.h lists those. They call
+# torch's own function, so they accept whatever arguments that does. One that converts must never
+# write an operand, nor return one or a view of one.
 FAMILIES = {
     "get_item": "__getitem__",
     "index_planes": "__getitem__",
@@ -54,8 +54,7 @@ FAMILIES = {
     """,
     "convert_linear": """
         add sub subtract rsub sum mean cumsum diff trace eq ne equal isclose allclose
-        fft_fft fft_ifft fft_fft2 fft_ifft2 fft_fftn fft_ifftn fft_irfft
-        fft_irfft2 fft_irfftn
+        fft_fft fft_ifft fft_fft2 fft_ifft2 fft_fftn fft_ifftn fft_irfft fft_irfft2 fft_irfftn
     """,
     "convert": """
         matmul mm bmm mv dot vdot addmm addmv baddbmm linear addcmul addcdiv

@@ -36,30 +36,34 @@ inline THPObjectPtr converted(PyObject* tensor, Links* links = nullptr) {
   return checked(THPVariable_Wrap(copy));
 }
 
+// What the derivative of a function may need.
+enum class Saves { kNothing, kOperands };
+
 // Calls a function that writes no planar tensor on plain copies of those. See Note [Converting
-// above autograd] in saved.h. `kSaves` says whether its derivative may need an operand.
-template <bool kSaves>
+// above autograd] in saved.h.
+template <Saves kSaves>
 THPObjectPtr convert(const Call& call) {
-  if (PyList_GET_SIZE(package.trackers) > 0 || !call.is_ordinary()) return {};
+  if (PyList_GET_SIZE(package.trackers) > 0 || !call.is_replaceable()) return {};
   const bool records = records_gradient(call);
   if (!records) return call.with([](PyObject* x) { return converted(x); });
   // A user's hook would get the copy, and might keep it.
-  if (kSaves && !at::SavedTensorDefaultHooks::get_tls_state().stack.empty()) return {};
+  if (kSaves == Saves::kOperands && !at::SavedTensorDefaultHooks::get_tls_state().stack.empty())
+    return {};
   Links links;
   const uint64_t first_node = at::sequence_number::peek();
   THPObjectPtr result = call.with([&](PyObject* x) { return converted(x, &links); });
-  if (kSaves && result) drop_saved_copies(result.get(), links, first_node);
+  if (kSaves == Saves::kOperands && result) drop_saved_copies(result.get(), links, first_node);
   return result;
 }
 
 // For a function that has a rule, which real views alone do not reach.
 inline THPObjectPtr convert_real_views(const Call& call) {
-  return any_tensor(call.args, is_polar) ? THPObjectPtr() : convert<true>(call);
+  return any_tensor(call.args, is_polar) ? THPObjectPtr() : convert<Saves::kOperands>(call);
 }
 
 // For a method that adds to its first argument, when that is plain.
 inline THPObjectPtr add_to_plain(const Call& call) {
-  return is_ordinary_plain(call.args[0]) ? convert<false>(call) : THPObjectPtr();
+  return is_ordinary_plain(call.args[0]) ? convert<Saves::kNothing>(call) : THPObjectPtr();
 }
 
 }  // namespace torch_polar::python
