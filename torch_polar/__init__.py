@@ -8,7 +8,7 @@ from torch_polar.recurrent.linear_scan import linear_scan
 from torch_polar.recurrent.recurrence import recurrence
 from torch_polar.tensors import PolarTensor
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "PolarTensor",
     "cart",
