@@ -188,7 +188,7 @@ def main() -> None:
     python = emulated_python(system, f"torch=={options.torch}")
     # Debian's pyconfig.h includes the one for the architecture, from the second folder.
     flags = ["-Werror", "-idirafter", str(system / "usr/include")]
-    # A Graviton 2, with NEON alone. With QEMU_CPU=max,sve256=on torch's own kernels use SVE.
+    # A Graviton 2, with NEON alone. QEMU_CPU=max,sve256=on adds SVE, and is far slower.
     environment = {"QEMU_CPU": "neoverse-n1", **os.environ} | {
         "CXX": COMPILER,
         "PYTHONPATH": str(ROOT),
