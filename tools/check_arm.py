@@ -185,7 +185,7 @@ def main() -> None:
         sys.exit(f"Found no {', '.join(missing)}.\n\n{__doc__}")
 
     system = options.folder.resolve() / f"torch-{options.torch}"
-    python = emulated_python(system, f"torch=={options.torch}")
+    python = str(emulated_python(system, f"torch=={options.torch}"))
     # Debian's pyconfig.h includes the one for the architecture, from the second folder.
     flags = ["-Werror", "-idirafter", str(system / "usr/include")]
     # A Graviton 2, with NEON alone. QEMU_CPU=max,sve256=on adds SVE, and is far slower.
