@@ -28,41 +28,56 @@ struct Array {
   static POLAR_INLINE Array at(const void* data) {
     return {static_cast<Number*>(const_cast<void*>(data))};
   }
+  // With kIsShared, the compiler knows where the numbers lie, and takes shorter instructions.
+  template <bool kIsShared>
   static POLAR_INLINE Array of(const Block& block, Region region) {
-    return region.global ? at(region.global) + block.index * region.offset
-                         : at(block.shared) + region.offset;
+    if (kIsShared || !region.global) return at(block.shared) + static_cast<int>(region.offset);
+    return at(region.global) + block.index * region.offset;
   }
 
-  POLAR_INLINE Array operator+(int64_t offset) const { return {data + offset}; }
-  POLAR_INLINE Cart<T> operator[](int64_t i) const {
+  POLAR_INLINE Array operator+(auto offset) const { return {data + offset}; }
+  POLAR_INLINE Cart<T> operator[](int i) const {
     const Number z = data[i];
     return {z.real, z.imag};
   }
-  POLAR_INLINE void set(int64_t i, Cart<T> z) const { data[i] = {z.real, z.imag}; }
-  POLAR_INLINE T real(int64_t i) const { return data[i].real; }
-  POLAR_INLINE void set_real(int64_t i, T x) const { data[i].real = x; }
+  POLAR_INLINE void set(int i, Cart<T> z) const { data[i] = {z.real, z.imag}; }
+  POLAR_INLINE T real(int i) const { return data[i].real; }
+  POLAR_INLINE void set_real(int i, T x) const { data[i].real = x; }
 };
 
 // One row of a real or complex tensor. If the tensor is absent, it reads as 0 and ignores writes.
 template <class T>
 struct Row {
-  T* data;
-  int64_t stride;  // In elements.
-  bool is_complex;
+  const Rows* rows;
+  int64_t time, row;
 
-  static POLAR_INLINE Row of(const Rows& rows, int64_t time, int64_t row) {
-    const int64_t offset = (time * rows.time + row * rows.row) * (rows.is_complex ? 2 : 1);
-    return {rows.data ? static_cast<T*>(rows.data) + offset : nullptr, rows.unit, rows.is_complex};
-  }
-
+  POLAR_INLINE bool exists() const { return rows->data; }
   POLAR_INLINE Cart<T> operator[](int i) const {
-    if (!data) return {0, 0};
-    return is_complex ? Array<T>::at(data)[i * stride] : Cart<T>{data[i * stride], 0};
+    if (!exists()) return {0, 0};
+    return rows->is_complex ? Array<T>::at(address(i))[0] : Cart<T>{*address(i), 0};
   }
   POLAR_INLINE void set(int i, Cart<T> z) const {
-    if (data && is_complex) Array<T>::at(data).set(i * stride, z);
-    if (data && !is_complex) data[i * stride] = z.real;
+    if (!exists()) return;
+    rows->is_complex ? Array<T>::at(address(i)).set(0, z) : void(*address(i) = z.real);
   }
+
+ private:
+  POLAR_INLINE T* address(int i) const {
+    const int64_t offset = time * rows->time + row * rows->row + i * rows->unit;
+    return reinterpret_cast<T*>(static_cast<char*>(rows->data) + offset);
+  }
+};
+
+// A row to be read later. A load from global memory takes as long as a whole step of a short W, so
+// each thread asks for its first unit now, and waits for it only when it reads it.
+template <class T>
+struct Fetched {
+  Row<T> row;
+  int thread;
+  Cart<T> first;
+
+  POLAR_INLINE bool exists() const { return row.exists(); }
+  POLAR_INLINE Cart<T> operator[](int i) const { return i == thread ? first : row[i]; }
 };
 
 template <class T>
@@ -72,6 +87,10 @@ struct Units {
   int* turn;  // The thread's own. It tells which half of the scratch the next sum takes.
 
   POLAR_INLINE Units first(int other_count) const { return {block, other_count, turn}; }
+
+  POLAR_INLINE Fetched<T> fetch(Row<T> row) const {
+    return {row, block.thread, block.thread < count ? row[block.thread] : Cart<T>{0, 0}};
+  }
 
   template <class F>
   POLAR_INLINE void for_each(F f) const {

@@ -1,8 +1,8 @@
 // The unitary Fourier transform of one state, by a block, in Stockham's form: each pass goes from
 // one array to another, and the last leaves the frequencies in order.
 //
-// Before a pass of radix p, the array holds transforms of length `done`, side by side. The pass
-// joins each p of them, which lie N / p apart, into one of length `done * p`.
+// Between passes the array holds short transforms side by side. FourierPass says how they are
+// joined.
 #pragma once
 
 #include "cuda/recurrent/executors.h"
@@ -12,7 +12,7 @@ namespace torch_polar::cuda {
 template <class T>
 struct Fourier {
   Units<T> units;
-  const Radices& radices;
+  const FourierPasses& passes;
   Array<T> roots;  // exp(-2 pi i k / N) for each k below N, and then the two parts of the scale.
 
   // Fills `roots`. Other threads see the scale after the caller's next barrier.
@@ -24,9 +24,11 @@ struct Fourier {
     // the norm in the same direction at every step. See Note [The gain of a transform] in
     // cpu/recurrent/fourier.h.
     T excess = 0;
-    for (int pass = 0, done = 1; pass < radices.size; done *= radices.items[pass++]) {
-      const int radix = radices.items[pass], gap = n / (done * radix);
-      const int outputs = radix == 4 ? done : done * radix;  // That have roots of their own.
+    for (int pass = 0; pass < passes.size; ++pass) {
+      const FourierPass& p = passes.items[pass];
+      const int radix = p.radix, gap = p.gap;
+      // Those that have roots of their own.
+      const int outputs = radix == 4 || radix == 2 ? p.done.divisor : p.length.divisor;
       const Cart<T> total = units.first(outputs * radix).sum([&](int term) {
         return Cart<T>{excess_of(roots[term % radix * (term / radix) * gap % n]), 0};
       });
@@ -40,11 +42,13 @@ struct Fourier {
 
   // The three arrays are distinct. `from` is left as it is.
   POLAR_INLINE void run(bool inverse, Array<T> from, Array<T> to, Array<T> spare) const {
+    const Cart<T> scale = roots[units.count];
     units.block.barrier();
-    for (int pass = 0, done = 1; pass < radices.size; done *= radices.items[pass++]) {
-      const int left = radices.size - 1 - pass, radix = radices.items[pass];
-      const Pass p{from, left % 2 == 0 ? to : spare, done, inverse ? T(-1) : T(1), left == 0};
-      radix == 4 ? join_four(p) : join_any(p, radix);
+    for (int pass = 0; pass < passes.size; ++pass) {
+      const int left = passes.size - 1 - pass;
+      const Pass p{passes.items[pass],     from,  left % 2 == 0 ? to : spare,
+                   inverse ? T(-1) : T(1), scale, left == 0};
+      p.radix == 4 ? join_few<4>(p) : p.radix == 2 ? join_few<2>(p) : join_any(p);
       units.block.barrier();
       from = p.to;
     }
@@ -57,10 +61,10 @@ struct Fourier {
   static constexpr T kOvershoot = 1.0040906154343617;
   static constexpr int kTermsInPart = 16;
 
-  struct Pass {
+  struct Pass : FourierPass {
     Array<T> from, to;
-    int done;
     T sign;  // Of the exponent, relative to that of `roots`.
+    Cart<T> scale;
     bool is_last;
   };
 
@@ -86,39 +90,43 @@ struct Fourier {
     return {z.real, p.sign * z.imag};
   }
 
-  POLAR_INLINE void store(const Pass& p, int i, Cart<T> z) const {
-    if (p.is_last) {
-      const Cart<T> scale = roots[units.count];
-      z = mad(scale.imag, z, scale.real * z);
-    }
-    p.to.set(i, z);
+  static POLAR_INLINE void store(const Pass& p, int i, Cart<T> z) {
+    p.to.set(i, p.is_last ? mad(p.scale.imag, z, p.scale.real * z) : z);
   }
 
-  // A thread makes four outputs. These passes come first, so `done` is a power of two.
-  POLAR_INLINE void join_four(const Pass& p) const {
-    const int quarter = units.count / 4, gap = quarter / p.done;
-    units.first(quarter).for_each([&](int j) {
-      const int k = j & (p.done - 1), first = 4 * (j - k) + k;
-      const auto term = [&](int r) { return root(p, r * k * gap) * p.from[j + r * quarter]; };
-      const Cart<T> a = p.from[j], b = term(1), c = term(2), d = term(3), odd = b - d;
-      const Cart<T> turned{p.sign * odd.imag, -p.sign * odd.real};
-      store(p, first, (a + c) + (b + d));
-      store(p, first + p.done, (a - c) + turned);
-      store(p, first + 2 * p.done, (a + c) - (b + d));
-      store(p, first + 3 * p.done, (a - c) - turned);
+  // A thread makes two or four outputs. These passes come first, so `done` is a power of two.
+  template <int kRadix>
+  POLAR_INLINE void join_few(const Pass& p) const {
+    const int done = p.done.divisor;
+    units.first(p.apart).for_each([&](int j) {
+      const int k = j & (done - 1), first = kRadix * (j - k) + k;
+      const auto term = [&](int r) { return root(p, r * k * p.gap) * p.from[j + r * p.apart]; };
+      const Cart<T> a = p.from[j], b = term(1);
+      if constexpr (kRadix == 2) {
+        store(p, first, a + b);
+        store(p, first + done, a - b);
+      } else {
+        const Cart<T> c = term(2), d = term(3), odd = b - d;
+        const Cart<T> turned{p.sign * odd.imag, -p.sign * odd.real};
+        store(p, first, (a + c) + (b + d));
+        store(p, first + done, (a - c) + turned);
+        store(p, first + 2 * done, (a + c) - (b + d));
+        store(p, first + 3 * done, (a - c) - turned);
+      }
     });
   }
 
   // A thread makes one output, as a sum of `radix` terms. It adds them in parts, for accuracy.
-  POLAR_INLINE void join_any(const Pass& p, int radix) const {
-    const int n = units.count, length = p.done * radix, apart = n / radix;
+  POLAR_INLINE void join_any(const Pass& p) const {
+    const int n = units.count;
     units.for_each([&](int i) {
-      const int first = i / length * p.done + i % p.done, advance = i % length * (n / length);
+      const auto [transform, frequency] = p.length.divmod(i);
+      const int first = transform * p.done.divisor + p.done.mod(i), advance = frequency * p.gap;
       Cart<T> total{0, 0}, part = p.from[first];
-      for (int r = 1, k = 0; r < radix; ++r) {
+      for (int r = 1, k = 0; r < p.radix; ++r) {
         if (r % kTermsInPart == 0) total = total + part, part = {0, 0};
         k += k + advance < n ? advance : advance - n;
-        part = mad(root(p, k), p.from[first + r * apart], part);
+        part = mad(root(p, k), p.from[first + r * p.apart], part);
       }
       store(p, i, total + part);
     });

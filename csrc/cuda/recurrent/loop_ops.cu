@@ -23,7 +23,6 @@ using at::Tensor;
 // which needs many launches for a step but gives each the whole device.
 constexpr int64_t kMostUnits = 1 << 14;
 constexpr int64_t kMostTerms = 1 << 18;  // In a dense W, or in one pass of a Fourier transform.
-static_assert(kMostUnits <= 1 << kMostPasses);
 
 constexpr int64_t kMostBlocks = 2048;          // Several for each multiprocessor of any GPU.
 constexpr int64_t kMostWorkspace = 512 << 20;  // Bytes. Fewer blocks run if they would need more.
@@ -67,13 +66,19 @@ Tensor project(const Tensor& input, const Tensor& weight) {
   return at::view_as_complex(parts.view(sizes));
 }
 
-Radices radices_of(int64_t units) {
-  Radices radices{};
-  for (; units % 4 == 0; units /= 4) radices.items[radices.size++] = 4;
-  for (int prime = 2; units > 1; ++prime) {
-    for (; units % prime == 0; units /= prime) radices.items[radices.size++] = prime;
-  }
-  return radices;
+FourierPasses passes_of(int units) {
+  FourierPasses passes{};
+  int done = 1;
+  const auto take_all = [&](int radix) {
+    for (; units / done % radix == 0; done *= radix) {
+      TORCH_INTERNAL_ASSERT(passes.size < kMostPasses);
+      passes.items[passes.size++] = {radix, units / radix, units / done / radix, done,
+                                     done * radix};
+    }
+  };
+  take_all(4);
+  for (int prime = 2; done < units; ++prime) take_all(prime);
+  return passes;
 }
 
 bool is_fourier(const Factor& factor) {
@@ -82,13 +87,14 @@ bool is_fourier(const Factor& factor) {
 
 bool suits_a_block(const Model& model, at::TensorList parameters) {
   if (model.units > kMostUnits) return false;
-  const Radices radices = radices_of(model.units);
-  const int64_t largest_radix = radices.size > 0 ? radices.items[radices.size - 1] : 1;
+  const FourierPasses passes = passes_of(model.units);
+  const int64_t largest_radix = passes.size > 0 ? passes.items[passes.size - 1].radix : 1;
   for (const Factor& factor : model.factors) {
     if (factor.kind == Factor::kDense && model.units * model.units > kMostTerms) return false;
     if (is_fourier(factor) && model.units * largest_radix > kMostTerms) return false;
   }
-  int64_t numbers = 0;  // A block counts its sums with 32 bits.
+  // A block finds its arrays, constants and sums with 32 bits.
+  int64_t numbers = std::ssize(model.factors) * model.units;
   for (const Tensor& parameter : parameters) numbers += parameter.numel();
   return numbers < 1 << 30;
 }
@@ -114,7 +120,7 @@ class Call {
     plan.units = model.units, plan.activation = model.activation, plan.bias = model.bias;
     plan.in_double = model.in_double, plan.is_complex = model.is_complex;
     plan.groups = groups, plan.group_rows = arguments.initial.size(0) / groups;
-    plan.radices = radices_of(model.units), plan.sums_size = model.units;
+    plan.passes = passes_of(model.units), plan.sums_size = model.units;
     plan.initial = rows_of(arguments.initial, /*has_time=*/false);
     plan.gate = rows_of(arguments.gate);
     std::vector<Steps> stretches;
@@ -136,8 +142,9 @@ class Call {
   // The tensor is laid out like the states, or like the initial state, or is undefined.
   Rows rows_of(const Tensor& tensor, bool has_time = true) const {
     if (!tensor.defined()) return {};
-    return {const_cast<void*>(tensor.const_data_ptr()), has_time ? tensor.stride(0) : 0,
-            tensor.stride(-2), tensor.stride(-1), tensor.is_complex()};
+    const auto stride = [&](int dim) { return tensor.stride(dim) * tensor.element_size(); };
+    return {const_cast<void*>(tensor.const_data_ptr()), has_time ? stride(0) : 0, stride(-2),
+            stride(-1), tensor.is_complex()};
   }
 
   // `gradients` is as Stage::gradients. A stage that changes nothing is left out.
@@ -152,7 +159,7 @@ class Call {
                 /*prepares=*/false,
                 plan.units,
                 constants_size_,
-                plan.sums_size,
+                static_cast<int>(plan.sums_size),
                 {factor.parameters[0], factor.parameters[1]},
                 {}};
     for (int k = 0; k < 2; ++k) {
@@ -238,8 +245,8 @@ class Call {
 
   Arguments& arguments_;
   std::vector<Stage> stages_;
-  int64_t constants_size_ = 0;
-  std::optional<int64_t> roots_;  // Where the constants of the Fourier transforms start.
+  int constants_size_ = 0;
+  std::optional<int> roots_;  // Where the constants of the Fourier transforms start.
   c10::SmallVector<Tensor, 6> memory_;
 };
 
@@ -320,7 +327,6 @@ std::vector<Tensor> time_loop_backward(
   plan.grad_drives = call.rows_of(weight ? drives : allocate(of_input, false));
   plan.grad_gate = call.rows_of(allocate(of_gate, false));
   plan.grad_initial = call.rows_of(allocate(of_initial, false), /*has_time=*/false);
-  plan.record_time = plan.units * (arguments.is_packed ? 1 : initial.size(0));
   bool wants_sums = wanted[of_bias];
   if (wanted[of_bias]) plan.grad_bias = allocate(of_bias, true).mutable_data_ptr();
 
@@ -330,6 +336,7 @@ std::vector<Tensor> time_loop_backward(
     std::array<Tensor, 2> targets;
     if (factor.kind == Factor::kDense && wanted[k]) {
       records.emplace_back(k, targets = {call.like_states(), call.like_states()});
+      plan.record = call.rows_of(targets[0]);
     } else if (factor.kind == Factor::kUnitwise) {
       targets[0] = allocate(k, true), wants_sums |= wanted[k];
     } else if (factor.kind == Factor::kRotations || factor.kind == Factor::kButterfly) {

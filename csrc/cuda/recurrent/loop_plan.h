@@ -3,6 +3,8 @@
 // Offsets and sizes within a block's memory count complex numbers, in the precision of the states.
 #pragma once
 
+#include <ATen/cuda/detail/IntegerDivider.cuh>
+
 #include "cuda/grid.h"
 #include "loop_model.h"
 #include "math/lanes.h"
@@ -30,8 +32,8 @@ struct Stage {
   int formula, layers;
   bool is_complex;
   bool prepares;  // Whether it fills its constants. Fourier transforms share the first one's.
-  int64_t count;  // Of its units, or of the pairs in all its layers.
-  int64_t constants, sums;
+  int count;      // Of its units, or of the pairs in all its layers.
+  int constants, sums;
   const void* parameters[2];  // kDense has W, then W transposed.
   // Where backward leaves the gradients of `parameters`, or null. For kDense it leaves the two
   // factors of that gradient, laid out like the states: conj(x), and the gradient of W x.
@@ -43,7 +45,7 @@ struct Steps {
   int64_t count, rows, first, stride;
 };
 
-// A tensor with a state for each time and row, or none if `data` is null. Strides count elements.
+// A tensor with a state for each time and row, or none if `data` is null. Strides count bytes.
 // In a packed tensor, a time is the index of its row 0, and `time` and `row` are the same stride.
 struct Rows {
   void* data;
@@ -60,17 +62,25 @@ struct Region {
 inline constexpr int kMostWarps = 16;
 inline constexpr int kScratch = 2 * kMostWarps;  // The start of shared memory, for Units::sum.
 inline constexpr int kWorkArrays = 3;
-inline constexpr int kMostPasses = 14;  // Of a Fourier transform.
+inline constexpr int kMostPasses = 9;  // Of a Fourier transform of up to 2^14 units: 2 * 3^8.
 
 // The most threads in a block. A thread needs twice the registers for double precision.
 constexpr int most_threads(bool in_double) {
   return kMostWarps * kWarpSize / (in_double ? 2 : 1);
 }
 
-// The radices of a Fourier transform's passes: each factor 4 of its size, and then primes.
-struct Radices {
+// A pass of a Fourier transform joins `radix` transforms of length `done`, which lie `apart`, into
+// one of `length`. Its roots of unity are every `gap`th of the N. The host has done the divisions,
+// each of which would take a GPU as long as the pass's own arithmetic.
+struct FourierPass {
+  int radix, apart, gap;
+  at::cuda::detail::IntDivider<uint32_t> done, length;
+};
+
+// The radices are each factor 4 of the size, and then primes in ascending order.
+struct FourierPasses {
   int size;
-  int items[kMostPasses];
+  FourierPass items[kMostPasses];
 };
 
 // One call of the time loop. Each group of rows is shared out among `shares` blocks.
@@ -80,7 +90,7 @@ struct Plan {
   int64_t groups, group_rows, shares;
   Table<Stage, 24> stages;
   Table<Steps, 48> stretches;  // In the order that the recurrence takes them.
-  Radices radices;
+  FourierPasses passes;
   const void* bias;
 
   // Arrays of `units` numbers. Forward has kWorkArrays, and backward one more for each stage.
@@ -98,7 +108,7 @@ struct Plan {
   Region sums;
   void* totals;  // (blocks, sums_size). See Note [Long sums in single precision].
   void* grad_bias;
-  int64_t record_time;  // Rows::time of what kDense leaves in Stage::gradients.
+  Rows record;  // The layout of what kDense leaves in Stage::gradients.
 };
 
 // Each queues its kernel on the current stream.

@@ -144,7 +144,7 @@ struct Transition {
   }
 
   POLAR_INLINE Fourier<T> fourier(const Stage& stage) const {
-    return {units, plan.radices, constants + stage.constants};
+    return {units, plan.passes, constants + stage.constants};
   }
 
   template <class Formula>
