@@ -30,79 +30,16 @@
 //   step(state, items)          Replaces the first kOutputs of the inputs with the outputs.
 #pragma once
 
-#include <ATen/TensorIterator.h>
 #include <ATen/ceil_div.h>
 #include <ATen/ops/empty.h>
 
-#include <ATen/cuda/detail/OffsetCalculator.cuh>
 #include <algorithm>
 
-#include "cuda/elements.h"
 #include "cuda/launch.cuh"
+#include "cuda/line_set.h"
 #include "math/scan.h"
 
 namespace torch_polar::cuda {
-
-// A line is the elements that differ only in their index along one dimension: their position.
-template <int kTensors>
-struct LineSet {
-  static constexpr bool kMaySum = false;
-
-  // The positions from `begin` to `end` on one line.
-  struct Span {
-    char* starts[kTensors];  // Position 0 of the line, in each tensor.
-    int64_t begin, end;
-  };
-
-  OffsetCalculator<kTensors, int64_t> offsets;
-  char* data[kTensors];
-  int64_t steps[kTensors];  // From one position to the next, in bytes.
-  bool along[kTensors];     // Whether the next position is nearer in memory than the next line.
-  int64_t count, length;
-
-  // `starts` iterates over position 0 of the lines. `backwards` numbers positions from the end.
-  LineSet(const at::TensorIteratorBase& starts, const int64_t* forward_steps, int64_t length,
-          bool backwards = false)
-      : offsets(starts.ndim(), starts.shape().data(), strides_of(starts).data()),
-        count(starts.numel()),
-        length(length) {
-    for (int k = 0; k < kTensors; ++k) {
-      const int64_t step = forward_steps[k], apart = count > 1 ? starts.strides(k)[0] : 0;
-      data[k] = static_cast<char*>(starts.data_ptr(k)) + (backwards ? (length - 1) * step : 0);
-      steps[k] = backwards ? -step : step;
-      along[k] = step != 0 && (apart == 0 || std::abs(step) < apart);
-    }
-  }
-
-  POLAR_INLINE Span span_of(int64_t line, int64_t begin, int64_t end) const {
-    const auto offset = offsets.get(line);
-    Span span{{}, begin, end};
-    for_constants<0, kTensors>([&](auto k) { span.starts[k] = data[k] + offset[k]; });
-    return span;
-  }
-
-  POLAR_INLINE char* address(const Span& span, int k, int64_t position) const {
-    return span.starts[k] + position * steps[k];
-  }
-
-  // For a tensor that holds Z. A complex number moves in one instruction.
-  template <class Z>
-  POLAR_INLINE Z load(const Span& span, int k, int64_t position) const {
-    const Aligned<Z> element = *reinterpret_cast<const Aligned<Z>*>(address(span, k, position));
-    return element.value;
-  }
-  template <class Z>
-  POLAR_INLINE void write(const Span& span, int k, int64_t position, Z z) const {
-    *reinterpret_cast<Aligned<Z>*>(address(span, k, position)) = {z};
-  }
-
- private:
-  static std::array<const int64_t*, kTensors> strides_of(const at::TensorIteratorBase& starts) {
-    std::array<const int64_t*, kTensors> strides;
-    for (int k = 0; k < kTensors; ++k) strides[k] = starts.strides(k).data();
-    return strides;
-  }
-};
 
 // A sum whose error does not grow with the number of terms.
 template <class Z>
@@ -269,16 +206,23 @@ struct Sweep : Cut<Pass> {
     }
   }
 
-  POLAR_INLINE void load_tile(const Block& block, Shared& shared, int64_t done) const {
+  // A thread's share of a tile, in registers. It is loaded while the tile before is worked on.
+  using Loaded = Item[kLoaded][kSegment];
+
+  POLAR_INLINE void load_tile(const Block& block, Shared& shared, int64_t done,
+                              Loaded& loaded) const {
     const Pass& pass = this->pass;
-    // All loads are issued before any is used, so that their latencies overlap.
-    Item loaded[kLoaded][kSegment] = {};
     for_constants<0, kLoaded>([&](auto k) {
       for_elements(shared, block.thread, k, pass.along[Pass::kFirstInput + k], done,
                    [&](auto i, Item&, const Span& span, int64_t position) {
                      loaded[k][i] = pass.read(span, k, position);
                    });
     });
+  }
+
+  POLAR_INLINE void share_tile(const Block& block, Shared& shared, int64_t done,
+                               const Loaded& loaded) const {
+    const Pass& pass = this->pass;
     block.barrier();  // Nobody needs the last tile any more.
     for_constants<0, kLoaded>([&](auto k) {
       for_elements(shared, block.thread, k, pass.along[Pass::kFirstInput + k], done,
@@ -303,9 +247,12 @@ struct Sweep : Cut<Pass> {
     [[maybe_unused]] State state{};
     [[maybe_unused]] Total<Item> total;
     if (leads && !kOnlyRuns) state = this->states ? this->states[number] : pass.start(span);
+    Loaded loaded = {};
+    load_tile(block, shared, 0, loaded);
     for (int64_t done = 0; done < this->span_length; done += tile_length()) {
       const auto steps_from = [&](int t) { return length - done - (t >> width_bits) * kSegment; };
-      load_tile(block, shared, done);
+      share_tile(block, shared, done, loaded);
+      load_tile(block, shared, done + tile_length(), loaded);
       Run run;
       for_steps(shared, thread, steps_from(thread), [&](int, auto& x) { pass.extend(run, x); });
       shared.runs[thread] = run;
