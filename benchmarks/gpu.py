@@ -1,4 +1,4 @@
-"""Times the layers, the scan, each pointwise kernel and each op on a GPU, beside their peers.
+"""Times layers, scans, kernels, ops and whole programs on a GPU, beside their peers.
 
 Where the peer is a copy of as many bytes, the speed-up is the share of the device's bandwidth that
 is reached. accelerated-scan is a peer too, if it is installed.
@@ -13,6 +13,7 @@ from functools import partial
 import recurrent_plain
 import torch
 from harness import Call, Case, Meter, Result, expression, measure, same, start, table
+from programs import PROGRAMS
 from torch import Tensor
 
 import torch_polar as tp
@@ -118,6 +119,14 @@ def scans(device: torch.device, small: bool) -> Iterator[Case]:
         yield Case(f"scan {shape} along {dim}, accelerated-scan", 1, ours, [peer])
 
 
+def programs(device: torch.device, small: bool) -> Iterator[Case]:
+    """With only `polar` swapped. The device stays the default one while the caller times a case."""
+    with device:
+        for name, build in PROGRAMS.items():
+            ours, peer = (build(polar, small).written for polar in (tp.polar, torch.polar))
+            yield Case(f"{name}, swapped", 0.95, ours, [peer], meter=SLOW)
+
+
 def measure_on(device: torch.device, case: Case) -> Result:
     queued = 1 if case.meter is SLOW else QUEUED
 
@@ -133,7 +142,7 @@ def measure_on(device: torch.device, case: Case) -> Result:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", help="layers, scans, kernels or ops; by default, all")
+    parser.add_argument("parts", nargs="*", help="of layers, scans, kernels, ops and programs")
     parser.add_argument("--device", type=torch.device, default="cuda")
     parser.add_argument("--small", action="store_true", help="tiny sizes, to try the script")
     options = parser.parse_args()
@@ -147,6 +156,7 @@ def main() -> None:
         "scans": scans(device, small),
         "kernels": kernels(plain),
         "ops": ops(plain),
+        "programs": programs(device, small),
     }
     results: list[Result] = []
 
