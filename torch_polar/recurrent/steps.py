@@ -60,7 +60,7 @@ def stretch_length(length: int) -> int:
     Adding terms one by one in float32 is off by 1% after a million steps. In two levels, no sum has
     many more terms than the root of the length.
     """
-    return max(math.isqrt(length), 128)
+    return max(int(math.sqrt(length)), 128)  # On Python 3.15, Dynamo cannot trace math.isqrt.
 
 
 def run_steps(
