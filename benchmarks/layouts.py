@@ -54,7 +54,8 @@ TARGETS = {
     "u.view(-1, 3).prod(0)": 0.5,
     "a.real * r": 0,
     "a + x": 0,
-    "a.add_(x)": 0.15,
+    "a.add_(x)": 0.15,  # As it repeats, `a` grows, and the step becomes a short one.
+    "b.add_(x).sub_(x)": 0.15,
 }
 WITH_BACKWARD = {
     "grad((a / b).abs(), (a, b), r)": 4,
