@@ -75,7 +75,9 @@ def kernels_in(report: str, ptx: str) -> list[Kernel]:
         r".*Used (\d+) registers(?:.*?(\d+) bytes smem)?"
     )
     rows, float64 = re.findall(pattern, report), count_float64(ptx)
-    if not 0 < len(rows) == report.count("Compiling entry function") == len(float64):
+    # A symbol may come once from each file, as does an empty kernel that torch's headers bring in.
+    is_whole = 0 < len(rows) == report.count("Compiling entry function")
+    if not is_whole or {row[0] for row in rows} != float64.keys():
         sys.exit(f"Could not read the compiler's report:\n{report}")
     return [
         Kernel(name, int(stack), int(spilled), int(registers), int(shared or 0), float64[symbol])
