@@ -13,6 +13,7 @@ from torch_polar.dispatch.registry import rule, rule_family
 from torch_polar.dispatch.terms import a, grad
 from torch_polar.primitives import pointwise
 from torch_polar.primitives.devices import may_use_complex
+from torch_polar.primitives.phase import is_nan
 from torch_polar.tensors import PolarTensor
 
 aten = torch.ops.aten
@@ -42,7 +43,7 @@ log = Operation(pointwise.log, rule_for=[aten.log.default], gradients=[grad / a.
 
 @rule(aten.isnan.default)
 def isnan(z: PolarTensor) -> Tensor:
-    return z._magnitude.isnan() | (z._phase.isnan() & (z._magnitude == inf))
+    return is_nan(z._magnitude) | (is_nan(z._phase) & (z._magnitude == inf))
 
 
 @rule_family(

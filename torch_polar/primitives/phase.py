@@ -19,6 +19,11 @@ def sign_bit(x: Tensor) -> Tensor:
     return (x < 0) | (x.reciprocal() < 0) if torch.compiler.is_exporting() else x.signbit()
 
 
+def is_nan(x: Tensor) -> Tensor:
+    """OpenVINO 2026.5 gives wrong results where it fuses ONNX's IsNaN with logical ops."""
+    return x != x if torch.compiler.is_exporting() else x.isnan()
+
+
 def signed(magnitude: Tensor, sign: Tensor) -> Tensor:
     """copysign, for a magnitude that is not negative. In export it multiplies by 1 or -1."""
     if torch.compiler.is_exporting():

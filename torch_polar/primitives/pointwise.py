@@ -13,6 +13,7 @@ from torch_polar.primitives.phase import (
     absolute,
     arctangent,
     hypotenuse,
+    is_nan,
     opposite,
     over_pi,
     phase_of,
@@ -36,8 +37,8 @@ def _select[Z: (Planes, Parts)](mask: Tensor, yes: Z, no: Z) -> Z:
     return type(yes)(where(mask, yes[0], no[0]), where(mask, yes[1], no[1]))
 
 
-def _is_nan(z: Parts) -> Tensor:
-    return z.real.isnan() | z.imag.isnan()
+def _has_nan(z: Parts) -> Tensor:
+    return is_nan(z.real) | is_nan(z.imag)
 
 
 def _nan_gradient_where(mask: Tensor, x: Tensor) -> Tensor:
@@ -68,13 +69,13 @@ def _textbook_product(a: Parts, b: Parts) -> Parts:
 
 
 def _from_logarithm(x: Tensor, phase: Tensor) -> Planes:
-    return Planes(where(phase.isnan() & x.isfinite(), nan, x.exp()), phase)
+    return Planes(where(is_nan(phase) & (x.abs() < inf), nan, x.exp()), phase)
 
 
 @Primitive
 def polar(radius: Tensor, angle: Tensor) -> Planes:
     phase = phase_of(angle, signed(torch.ones_like(radius), radius))
-    return Planes(where(phase.isnan(), nan, absolute(radius)), phase)
+    return Planes(where(is_nan(phase), nan, absolute(radius)), phase)
 
 
 @FusiblePrimitive
@@ -106,7 +107,7 @@ def to_polar(z: Parts) -> Planes:
 
 @Primitive
 def cart(z: Planes) -> Parts:
-    lost = z.phase.isnan() & ((z.magnitude == 0) | (z.magnitude == inf))
+    lost = is_nan(z.phase) & ((z.magnitude == 0) | (z.magnitude == inf))
     x, y = (
         where((unit == 0) & (z.magnitude == inf), unit, z.magnitude * unit)
         for unit in phasor(z.phase)
@@ -116,7 +117,7 @@ def cart(z: Planes) -> Parts:
 
 def _identical[Z: (Planes, Parts)](a: Z, b: Z) -> Tensor:
     first, second = (
-        ((x == y) & (x.signbit() == y.signbit())) | (x.isnan() & y.isnan())
+        ((x == y) & (x.signbit() == y.signbit())) | (is_nan(x) & is_nan(y))
         for x, y in zip(a, b, strict=True)
     )
     return first & second
@@ -209,7 +210,7 @@ def mul_real(a: Planes, b: Tensor) -> Planes:
 @Primitive
 def plain_mul_plain(a: Parts, b: Parts) -> Parts:
     out = _textbook_product(a, b)
-    return _select(_is_nan(out), cart.twin(mul.twin(_planes_of(a), _planes_of(b))), out)
+    return _select(_has_nan(out), cart.twin(mul.twin(_planes_of(a), _planes_of(b))), out)
 
 
 @Primitive
@@ -251,7 +252,7 @@ def inverse_phasor(phase: Tensor) -> Parts:
 def plain_div_unit(a: Parts, magnitude: Tensor, unit: Parts) -> Parts:
     out = Parts(*(part / magnitude for part in _textbook_product(a, unit)))
     divisor = Planes(magnitude, -_planes_of(unit).phase)
-    return _select(_is_nan(out), cart.twin(div.twin(_planes_of(a), divisor)), out)
+    return _select(_has_nan(out), cart.twin(div.twin(_planes_of(a), divisor)), out)
 
 
 @Primitive
@@ -312,7 +313,7 @@ def neg(z: Planes) -> Planes:
 @Primitive  # Inductor's code for its NaN tests is slower than a pass of its own.
 def sgn(z: Planes) -> Planes:
     zero = z.magnitude == 0
-    unit = where(z.magnitude.isnan() | z.phase.isnan(), nan, torch.ones_like(z.magnitude))
+    unit = where(is_nan(z.magnitude) | is_nan(z.phase), nan, torch.ones_like(z.magnitude))
     return Planes(where(zero, 0, unit), where(zero, 0, z.phase))
 
 
