@@ -127,7 +127,7 @@ exp = Operation(
 @rule(aten.conj_physical.default, aten._conj_physical.default)
 def conj_physical(z: PolarTensor) -> PolarTensor:
     magnitude, phase = z._planes()
-    return _from_planes(alike(magnitude.clone(), -phase))
+    return _from_planes(alike(pointwise.anew(magnitude), -phase))
 
 
 def _along(primitive: Op, z: PolarTensor, dim: int, dtype: torch.dtype | None) -> Planes:

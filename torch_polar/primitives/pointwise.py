@@ -53,7 +53,7 @@ def _nan_gradient_where(mask: Tensor, x: Tensor) -> Tensor:
     return x - where(mask, x - x, 0).sqrt() if torch.compiler.is_exporting() else x
 
 
-def _anew(magnitude: Tensor) -> Tensor:
+def anew(magnitude: Tensor) -> Tensor:
     """A copy that Inductor keeps. It drops a clone, and two tensors would then share one plane."""
     return absolute(magnitude)
 
@@ -188,7 +188,7 @@ def imag(z: Planes) -> Tensor:
 def abs(magnitude: Tensor) -> Tensor:
     # Torch gives abs a gradient of 0 at 0. See Note [Gradients of a lowered graph].
     return (
-        where(magnitude == 0, 0, magnitude) if torch.compiler.is_exporting() else _anew(magnitude)
+        where(magnitude == 0, 0, magnitude) if torch.compiler.is_exporting() else anew(magnitude)
     )
 
 
@@ -199,7 +199,7 @@ def angle(z: Planes) -> Tensor:
 
 @FusiblePrimitive
 def mul(a: Planes, b: Planes) -> Planes:
-    return Planes(_anew(a.magnitude * b.magnitude), wrap(a.phase + b.phase))
+    return Planes(anew(a.magnitude * b.magnitude), wrap(a.phase + b.phase))
 
 
 @FusiblePrimitive
@@ -220,7 +220,7 @@ def mul_plain(a: Planes, b: Parts) -> Parts:
 
 @FusiblePrimitive
 def div(a: Planes, b: Planes) -> Planes:
-    return Planes(_anew(a.magnitude / b.magnitude), wrap(a.phase - b.phase))
+    return Planes(anew(a.magnitude / b.magnitude), wrap(a.phase - b.phase))
 
 
 @FusiblePrimitive
@@ -307,7 +307,7 @@ def rsqrt(z: Planes) -> Planes:
 
 @FusiblePrimitive
 def neg(z: Planes) -> Planes:
-    return Planes(_anew(z.magnitude), opposite(z.phase))
+    return Planes(anew(z.magnitude), opposite(z.phase))
 
 
 @Primitive  # Inductor's code for its NaN tests is slower than a pass of its own.
