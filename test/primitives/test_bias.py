@@ -83,7 +83,8 @@ def test_conversions(dtype, device):
 def test_moduli_of_powers(dtype):
     """Of bases above 1 only, since errors of opposite sign in those below would hide a bias."""
     x = 2 * torch.rand(N // 8, dtype=torch.float64) ** 1.1
-    x, radius = x.to(dtype.to_real()), x.exp().to(dtype.to_real())
+    # Not x.exp(): its logarithm would round back to x, and bring the bias of torch's own exp.
+    x, radius = x.to(dtype.to_real()), (1 + x + x * x).to(dtype.to_real())
     z, logarithm = tp.polar(radius, x), np.log(wide(radius))
     for actual, exponent in [
         (tp.exp(torch.complex(x, x)), wide(x)),
