@@ -187,9 +187,7 @@ def imag(z: Planes) -> Tensor:
 @FusiblePrimitive
 def abs(magnitude: Tensor) -> Tensor:
     # Torch gives abs a gradient of 0 at 0. See Note [Gradients of a lowered graph].
-    return (
-        where(magnitude == 0, 0, magnitude) if torch.compiler.is_exporting() else anew(magnitude)
-    )
+    return where(magnitude == 0, 0, magnitude) if torch.compiler.is_exporting() else anew(magnitude)
 
 
 @FusiblePrimitive
