@@ -43,7 +43,7 @@ enum class Saves { kNothing, kOperands };
 // above autograd] in saved.h.
 template <Saves kSaves>
 THPObjectPtr convert(const Call& call) {
-  if (PyList_GET_SIZE(package.trackers) > 0 || !call.is_replaceable()) return {};
+  if (is_counting_conversions() || !call.is_replaceable()) return {};
   const bool records = records_gradient(call);
   if (!records) return call.with([](PyObject* x) { return converted(x); });
   // A user's hook would get the copy, and might keep it.

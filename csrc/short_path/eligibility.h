@@ -27,6 +27,11 @@ inline bool is_unobserved() {
          c10::default_included_set.isSupersetOf(c10::impl::tls_local_dispatch_key_set().included_);
 }
 
+// Whether `track_conversions` is active. Only Python counts, so a call that converts steps aside.
+inline bool is_counting_conversions() {
+  return PyList_GET_SIZE(package.trackers) > 0;
+}
+
 // Whether it is a dense tensor on a device that has kernels (on meta, the twins serve), with no neg
 // bit, no tangent, and no subclass or transform around it. `also` allows further dispatch keys.
 inline bool is_ordinary(const at::Tensor& tensor, c10::DispatchKeySet also = {}) {

@@ -106,7 +106,7 @@ inline THPObjectPtr call_in_place(const Operation& operation, Arguments argument
 // Python counts conversions, while anyone is tracking them.
 inline THPObjectPtr cart(Arguments arguments) {
   static const Operation& operation = operations.at("cart");
-  return PyList_GET_SIZE(package.trackers) > 0 ? THPObjectPtr() : call(operation, arguments);
+  return is_counting_conversions() ? THPObjectPtr() : call(operation, arguments);
 }
 
 // Python casts or moves arguments that do not already agree, and sees to autocast.

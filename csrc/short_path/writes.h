@@ -61,7 +61,7 @@ inline Arguments targets_of(const Call& call) {
 // with another argument.
 template <bool kAdds>
 THPObjectPtr write_back(const Call& call) {
-  if (!call.is_replaceable() || PyList_GET_SIZE(package.trackers) > 0) return {};
+  if (!call.is_replaceable() || is_counting_conversions()) return {};
   if (is_ordinary_plain(call.args[0])) return convert<Saves::kNothing>(call);
   int64_t targets_left = targets_of(call).size();
   c10::SmallVector<StandIn<kAdds>, 1> stand_ins;
@@ -85,7 +85,7 @@ THPObjectPtr write_back(const Call& call) {
 // For `z.add_(step)`, where `step` already holds what the stand-in would.
 inline THPObjectPtr add_step(const Call& call) {
   if (call.args.size() != 2 || call.has_keywords() || !is_ordinary_polar(call.args[0]) ||
-      !is_ordinary_plain(call.args[1]) || PyList_GET_SIZE(package.trackers) > 0)
+      !is_ordinary_plain(call.args[1]) || is_counting_conversions())
     return {};
   const at::Tensor& target = THPVariable_Unpack(call.args[0]);
   const Value z = polar_value(call.args[0]), step = plain_value(THPVariable_Unpack(call.args[1]));
